@@ -1,0 +1,53 @@
+// Puts a vectorcall's arguments in canonical order.
+//
+// The rules live once, in Python. They depend only on the keywords and on the
+// arguments' types, so their answer is asked for once per such form and
+// replayed.
+
+#ifndef INFINI_OPS_BINDER_H_
+#define INFINI_OPS_BINDER_H_
+
+#include <memory>
+#include <vector>
+
+#include "frame.h"
+#include "python.h"
+
+namespace infini_ops {
+
+struct Vectorcall {
+  PyObject* const* arguments;
+  Py_ssize_t positional;
+  PyObject* keywords;  // A tuple of names, or null.
+
+  Py_ssize_t keyword_count() const {
+    return keywords ? PyTuple_GET_SIZE(keywords) : 0;
+  }
+  py::tuple Args() const;
+  py::dict Kwargs() const;
+};
+
+// The keywords that every operator takes; `None` when omitted.
+struct Controls {
+  PyObject* stream;
+  PyObject* implementation_index;
+  PyObject* config;
+};
+
+class Binder {
+ public:
+  // False if the call is one for `torch.ops.infini`.
+  bool Bind(py::handle operator_object, const Vectorcall& call, Frame& frame,
+            Controls& controls);
+
+ private:
+  struct Form;
+  std::shared_ptr<const Form> Find(py::handle operator_object,
+                                   const Vectorcall& call);
+
+  std::vector<std::shared_ptr<const Form>> forms_;
+};
+
+}  // namespace infini_ops
+
+#endif  // INFINI_OPS_BINDER_H_

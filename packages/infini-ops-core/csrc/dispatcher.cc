@@ -1,0 +1,177 @@
+#include "dispatcher.h"
+
+#include "overlap.h"
+#include "torch_bridge.h"
+
+namespace infini_ops {
+namespace {
+
+constexpr long kSlots = 32;
+
+}  // namespace
+
+Dispatcher::Dispatcher(py::handle declaration)
+    : name_(declaration.attr("name").cast<std::string>()),
+      config_type_(py::module_::import("infini.ops._config").attr("Config")) {
+  for (py::handle parameter : declaration.attr("parameters")) {
+    const int index = static_cast<int>(parameter_names_.size());
+    if (index == kMaxParameters) throw py::value_error("too many parameters");
+    parameter_names_.push_back(parameter.attr("name").cast<std::string>());
+    if (IsTrue(parameter.attr("is_output"))) outputs_.push_back(index);
+    if (IsTrue(parameter.attr("is_keyed"))) keyed_values_ |= 1u << index;
+    if (IsTrue(parameter.attr("in_place"))) in_place_inputs_ |= 1u << index;
+  }
+}
+
+py::object Dispatcher::Call(py::handle self, const Vectorcall& call) {
+  if (py::object result = TryNatively(self, call)) return result;
+  return self.attr("_divert")(call.Args(), call.Kwargs());
+}
+
+py::object Dispatcher::TryNatively(py::handle self, const Vectorcall& call) {
+  const TorchBridge& torch = TorchBridge::Get();
+  const TorchBridge::FunctionModeScope modes;
+  Frame frame;
+  Controls controls;
+  if (modes.has_other_modes() || torch.IsIntercepting() ||
+      !binder_.Bind(self, call, frame, controls) ||
+      !frame.Read(Admit::kPlainTensors)) {
+    return {};
+  }
+  if (torch.IsGradEnabled() &&
+      frame.AnyTensor([&](int, PyObject* tensor, const InfiniOpsTensor&) {
+        return torch.RequiresGrad(tensor);
+      })) {
+    return {};
+  }
+  return Dispatch(self, frame, controls);
+}
+
+py::object Dispatcher::CallBelowTorch(py::handle self,
+                                      const py::tuple& arguments,
+                                      py::handle config) {
+  if (arguments.size() != parameter_names_.size()) {
+    throw py::type_error("expected every parameter");
+  }
+  Frame frame(arguments);
+  py::object result = Dispatch(self, frame, {Py_None, Py_None, config.ptr()});
+  if (!result) {
+    Raise("ArgumentValueError", name_,
+          "a tensor has its negative or conjugate bit set; resolve it first");
+  }
+  return result;
+}
+
+py::object Dispatcher::Dispatch(py::handle self, Frame& frame,
+                                const Controls& controls) {
+  const KeySource key = KeyOf(self, frame, controls);
+  for (;;) {
+    std::shared_ptr<Plan> plan = cache_.Find(key);
+    const bool cached = plan != nullptr;
+    if (!(cached && plan->runs_in_torch()) &&
+        frame.AnyTensor(
+            [](int, PyObject* tensor, const InfiniOpsTensor& layout) {
+              return TorchBridge::Get().HasLazyBit(tensor, layout);
+            })) {
+      return {};
+    }
+    if (!cached) {
+      const uint64_t generation = cache_.generation();
+      plan =
+          self.attr("_build_plan")(frame.AsTuple(), py::handle(controls.config),
+                                   py::handle(controls.implementation_index),
+                                   py::handle(controls.stream))
+              .cast<std::shared_ptr<Plan>>();
+      cache_.Insert(key, plan, generation);
+    }
+    const Plan::Scope scope(*plan, controls.stream);
+    if (cached && !plan->GuardsHold()) {
+      cache_.Erase(key);
+      continue;
+    }
+    CheckOverlaps(frame);
+    if (!plan->runs_in_torch()) MarkWritten(frame);
+    plan->AllocateOutputs(frame);
+    plan->Run(frame, scope.stream());
+    return Result(frame);
+  }
+}
+
+KeySource Dispatcher::KeyOf(py::handle self, const Frame& frame,
+                            const Controls& controls) const {
+  static PyObject* const kToken = Intern("_token");
+  auto config = py::reinterpret_borrow<py::object>(controls.config);
+  bool usual = config.is_none() || py::type::handle_of(config).is(config_type_);
+  long pin = 0;  // The pinned slot plus 1.
+  if (controls.implementation_index != Py_None) {
+    int overflow;
+    const long index =
+        PyLong_CheckExact(controls.implementation_index)
+            ? PyLong_AsLongAndOverflow(controls.implementation_index, &overflow)
+            : -1;
+    usual &= index >= 0 && index < kSlots;
+    pin = usual ? index + 1 : 0;
+  }
+  if (!usual) {
+    config = self.attr("_resolve_config")(
+        config, py::handle(controls.implementation_index));
+  }
+  const int64_t token =
+      config.is_none()
+          ? 0
+          : Checked(PyObject_GetAttr(config.ptr(), kToken)).cast<int64_t>();
+  return {frame, keyed_values_, token,
+          pin << 1 | TorchBridge::Get().IsDeterministic()};
+}
+
+void Dispatcher::CheckOverlaps(Frame& frame) const {
+  for (int output : outputs_) {
+    if (frame.kinds[output] != Kind::kTensor) continue;
+    const InfiniOpsTensor& written = *frame.values[output].as.tensor;
+    frame.AnyTensor([&](int other, PyObject*, const InfiniOpsTensor& layout) {
+      if (other == output) return false;
+      const Overlap overlap = OverlapOf(written, layout);
+      if (overlap == Overlap::kNone) return false;
+      const bool in_place = in_place_inputs_ >> other & 1;
+      if (overlap == Overlap::kIdentical && in_place) {
+        // Torch takes views that differ in a dimension of size 1 for a partial
+        // overlap, so Python implementations get the output itself.
+        if (layout.dtype.code == written.dtype.code) {
+          frame.objects[other] = frame.objects[output];
+        }
+        return false;
+      }
+      const std::string input = "`" + parameter_names_[other] + "`";
+      Raise(
+          "ArgumentValueError", name_,
+          "`" + parameter_names_[output] + "` overlaps " + input +
+              " in memory; pass a separate tensor" +
+              (in_place ? ", or exactly " + input + " to work in place" : ""));
+    });
+  }
+}
+
+void Dispatcher::MarkWritten(const Frame& frame) const {
+  for (int output : outputs_) {
+    if (frame.kinds[output] == Kind::kTensor &&
+        !TorchBridge::Get().MarkWritten(frame.objects[output])) {
+      Raise("ExecutionError", name_,
+            "`" + parameter_names_[output] +
+                "` is an inference tensor, which cannot be updated outside "
+                "InferenceMode; clone it first");
+    }
+  }
+}
+
+py::object Dispatcher::Result(const Frame& frame) const {
+  if (outputs_.size() == 1) {
+    return py::reinterpret_borrow<py::object>(frame.objects[outputs_[0]]);
+  }
+  py::tuple results(outputs_.size());
+  for (size_t i = 0; i < outputs_.size(); ++i) {
+    results[i] = py::handle(frame.objects[outputs_[i]]);
+  }
+  return std::move(results);
+}
+
+}  // namespace infini_ops

@@ -1,0 +1,54 @@
+// One operator call, from bound arguments to its result.
+
+#ifndef INFINI_OPS_DISPATCHER_H_
+#define INFINI_OPS_DISPATCHER_H_
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "binder.h"
+#include "frame.h"
+#include "plan_cache.h"
+#include "python.h"
+
+namespace infini_ops {
+
+// `self` is the Python `Operator` that owns this, and supplies the cold paths.
+class Dispatcher {
+ public:
+  explicit Dispatcher(py::handle declaration);
+
+  py::object Call(py::handle self, const Vectorcall& call);
+
+  // For the kernels of `torch.ops.infini`: torch has dealt with modes,
+  // gradients and subclasses by then.
+  py::object CallBelowTorch(py::handle self, const py::tuple& arguments,
+                            py::handle config);
+
+  PlanCache& cache() { return cache_; }
+
+ private:
+  // Both return a null object if the call is one for `torch.ops.infini`.
+  py::object TryNatively(py::handle self, const Vectorcall& call);
+  py::object Dispatch(py::handle self, Frame& frame, const Controls& controls);
+
+  KeySource KeyOf(py::handle self, const Frame& frame,
+                  const Controls& controls) const;
+  void CheckOverlaps(Frame& frame) const;
+  void MarkWritten(const Frame& frame) const;
+  py::object Result(const Frame& frame) const;
+
+  std::string name_;
+  std::vector<std::string> parameter_names_;
+  std::vector<int> outputs_;
+  uint32_t keyed_values_ = 0;
+  uint32_t in_place_inputs_ = 0;
+  py::object config_type_;
+  Binder binder_;
+  PlanCache cache_;
+};
+
+}  // namespace infini_ops
+
+#endif  // INFINI_OPS_DISPATCHER_H_

@@ -1,0 +1,95 @@
+// The arguments of one call in canonical order, as objects and as C values.
+
+#ifndef INFINI_OPS_FRAME_H_
+#define INFINI_OPS_FRAME_H_
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "infini_ops_abi.h"
+#include "python.h"
+#include "torch_bridge.h"
+
+namespace infini_ops {
+
+inline constexpr int kMaxParameters = 32;
+
+// Finer than the C kinds, since each of these can change a call's validity.
+enum class Kind : uint8_t {
+  kNone,
+  kTensor,
+  kTensorList,
+  kBool,
+  kInteger,
+  kReal,
+  kString,
+  // The rest have no C form.
+  kHugeInteger,
+  kComplex,
+  kSingleton,  // A `torch.dtype`.
+};
+
+enum class Admit { kPlainTensors, kAnyTensor };
+
+inline bool IsEmpty(const InfiniOpsTensor& tensor) {
+  for (int i = 0; i < tensor.ndim; ++i) {
+    if (tensor.shape[i] == 0) return true;
+  }
+  return false;
+}
+
+// Fake and zero tensors, and devices that hide their memory.
+inline bool LacksMemory(const InfiniOpsTensor& tensor) {
+  return tensor.data == nullptr && !IsEmpty(tensor);
+}
+
+class Frame {
+ public:
+  Frame() {}  // Not defaulted, so that the arrays are never zeroed.
+  explicit Frame(const py::tuple& arguments);
+  Frame(const Frame&) = delete;
+
+  // Keeps `object` alive for the call.
+  PyObject* Own(py::object object) {
+    return owned_.emplace_back(std::move(object)).ptr();
+  }
+
+  // Fills `kinds` and `values` from `objects`. False if a tensor is not
+  // admitted or has no strided layout.
+  bool Read(Admit admit);
+  bool ReadAt(int index, Admit admit);
+
+  py::tuple AsTuple() const;
+
+  // Whether `predicate(parameter, object, layout)` holds for some tensor.
+  template <typename Predicate>
+  bool AnyTensor(Predicate predicate) const {
+    for (int i = 0; i < count; ++i) {
+      for (int k = 0; k < values[i].count; ++k) {
+        PyObject* object = kinds[i] == Kind::kTensor
+                               ? objects[i]
+                               : PyTuple_GET_ITEM(objects[i], k);
+        if (predicate(i, object, values[i].as.tensor[k])) return true;
+      }
+    }
+    return false;
+  }
+
+  int count = 0;
+  PyObject* objects[kMaxParameters];
+  Kind kinds[kMaxParameters];
+  InfiniOpsValue values[kMaxParameters];  // `count` is the number of tensors.
+
+ private:
+  bool ReadTensor(PyObject* object, InfiniOpsTensor& layout, Admit admit);
+
+  InfiniOpsTensor layouts_[kMaxParameters];
+  std::vector<std::unique_ptr<InfiniOpsTensor[]>> list_layouts_;
+  DimensionStorage dimensions_;
+  std::vector<py::object> owned_;
+};
+
+}  // namespace infini_ops
+
+#endif  // INFINI_OPS_FRAME_H_

@@ -1,0 +1,138 @@
+// The module `infini.ops._native`, and the Python type of an operator.
+
+#include <cstddef>
+
+#include "dispatcher.h"
+#include "library.h"
+#include "overlap.h"
+#include "plan.h"
+#include "python.h"
+#include "shutdown.h"
+#include "torch_bridge.h"
+
+namespace infini_ops {
+namespace {
+
+// Written against the C API: a pybind11 call costs more than a whole dispatch.
+struct OperatorObject {
+  PyObject base;
+  vectorcallfunc vectorcall;
+  Dispatcher* dispatcher;
+};
+
+PyTypeObject operator_type = {PyVarObject_HEAD_INIT(nullptr, 0)};
+
+Dispatcher& DispatcherOf(py::handle self) {
+  if (!PyObject_TypeCheck(self.ptr(), &operator_type)) {
+    throw py::type_error("expected an operator");
+  }
+  return *reinterpret_cast<OperatorObject*>(self.ptr())->dispatcher;
+}
+
+template <typename Action>
+PyObject* ToPython(Action action) {
+  try {
+    return action().release().ptr();
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (const py::builtin_exception& error) {
+    error.set_error();
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
+PyObject* CallOperator(PyObject* self, PyObject* const* arguments, size_t count,
+                       PyObject* keywords) {
+  const CallInFlight in_flight;
+  return ToPython([&] {
+    return reinterpret_cast<OperatorObject*>(self)->dispatcher->Call(
+        self, {arguments, PyVectorcall_NARGS(count), keywords});
+  });
+}
+
+PyObject* NewOperator(PyTypeObject* type, PyObject* args, PyObject*) {
+  PyObject* declaration;
+  if (!PyArg_ParseTuple(args, "O", &declaration)) return nullptr;
+  return ToPython([&] {
+    py::object self = Checked(type->tp_alloc(type, 0));
+    auto* object = reinterpret_cast<OperatorObject*>(self.ptr());
+    object->vectorcall = CallOperator;
+    object->dispatcher = new Dispatcher(declaration);
+    return self;
+  });
+}
+
+void DeleteOperator(PyObject* self) {
+  delete reinterpret_cast<OperatorObject*>(self)->dispatcher;
+  Py_TYPE(self)->tp_free(self);
+}
+
+py::handle ReadyOperatorType() {
+  operator_type.tp_name = "infini.ops._native.Operator";
+  operator_type.tp_basicsize = sizeof(OperatorObject);
+  operator_type.tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE;
+  operator_type.tp_vectorcall_offset = offsetof(OperatorObject, vectorcall);
+  operator_type.tp_new = NewOperator;
+  operator_type.tp_dealloc = DeleteOperator;
+  if (PyType_Ready(&operator_type) < 0) throw py::error_already_set();
+  return reinterpret_cast<PyObject*>(&operator_type);
+}
+
+// Calls to instances then enter C directly, while the subclass keeps its Python
+// `__call__` for Dynamo, which looks the method up by name and traces it.
+void CallNatively(const py::type& subclass) {
+  auto* type = reinterpret_cast<PyTypeObject*>(subclass.ptr());
+  if (!PyType_IsSubtype(type, &operator_type)) {
+    throw py::type_error("expected a subclass of `Operator`");
+  }
+  type->tp_vectorcall_offset = operator_type.tp_vectorcall_offset;
+  type->tp_call = PyVectorcall_Call;
+  type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  TorchBridge::Install(py::module_::import("infini.ops._torch_probes"));
+  InstallShutdownGate();
+
+  module.attr("Operator") = ReadyOperatorType();
+  module.def("call_natively", CallNatively);
+  module.def("call_below_torch", [](py::handle self, const py::tuple& arguments,
+                                    py::handle config) {
+    const CallInFlight in_flight;
+    return DispatcherOf(self).CallBelowTorch(self, arguments, config);
+  });
+
+  module.attr("PLAN_CAPACITY") = PlanCache::kCapacity;
+  module.def("count_plans",
+             [](py::handle self) { return DispatcherOf(self).cache().size(); });
+  module.def("drop_plans",
+             [](py::handle self) { DispatcherOf(self).cache().Clear(); });
+  module.def("drop_all_plans", PlanCache::ClearAll);
+
+  module.def("use_dlpack",
+             [](bool wanted) { return TorchBridge::Get().UseDlpack(wanted); });
+  module.def("overlaps_itself", [](py::handle tensor) {
+    const Frame frame(py::make_tuple(tensor));
+    return frame.kinds[0] == Kind::kTensor &&
+           OverlapsItself(*frame.values[0].as.tensor);
+  });
+
+  py::class_<NativeKernel, std::shared_ptr<NativeKernel>>(module, "Kernel");
+  py::class_<Library>(module, "Library")
+      .def(py::init<const std::string&>())
+      .def("prepare", &Library::Prepare)
+      .def("list_variants", &Library::ListVariants);
+  py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
+      .def(py::init([](const py::kwargs& fields) {
+        return std::allocate_shared<Plan>(Pooled<Plan>(), fields);
+      }))
+      .def("repeat", &Plan::Repeat);
+}
+
+}  // namespace infini_ops

@@ -1,0 +1,156 @@
+#include "plan.h"
+
+#include "shutdown.h"
+
+namespace infini_ops {
+namespace {
+
+void* AsPointer(py::handle integer) {
+  void* pointer = PyLong_AsVoidPtr(integer.ptr());
+  if (pointer == nullptr && PyErr_Occurred()) throw py::error_already_set();
+  return pointer;
+}
+
+bool IsRawHandle(PyObject* stream) {
+  int overflow;
+  return PyLong_CheckExact(stream) &&
+         PyLong_AsLongLongAndOverflow(stream, &overflow) >= 0;
+}
+
+}  // namespace
+
+Placement::Placement(py::handle source)
+    : index(source.attr("index")),
+      current_stream(source.attr("current_stream")),
+      current_device(source.attr("current_device")),
+      empty(source.attr("empty")),
+      stream_handle(source.attr("stream_handle")),
+      use(source.attr("use")) {}
+
+Plan::Plan(const py::kwargs& fields)
+    : placement_(fields["placement"]),
+      count_(fields["count"].cast<int>()),
+      trace_line_(fields["trace_line"]),
+      translate_error_(fields["translate_error"]),
+      runs_in_torch_(IsTrue(fields["runs_in_torch"])),
+      releases_gil_(IsTrue(fields["releases_gil"])) {
+  const py::object runner = fields["runner"];
+  if (py::isinstance<NativeKernel>(runner)) {
+    kernel_ = runner.cast<std::shared_ptr<NativeKernel>>();
+  } else if (!runner.is_none()) {
+    function_ = runner;
+  }
+  for (py::handle item : fields["outputs"]) {
+    const auto output = item.cast<py::tuple>();
+    outputs_.push_back(
+        {output[0].cast<int>(), output[1], output[2], output[3]});
+  }
+  for (py::handle item : fields["guards"]) {
+    const auto guard = item.cast<py::tuple>();
+    guards_.push_back({guard[0], guard[1]});
+  }
+  if (kernel_ && kernel_->workspace_bytes() > 0) {
+    workspace_shape_ = py::make_tuple(kernel_->workspace_bytes());
+    workspace_strides_ = py::make_tuple(1);
+    workspace_dtype_ = py::module_::import("torch").attr("uint8");
+  }
+  needs_scope_ = function_ || workspace_shape_ || !outputs_.empty() ||
+                 IsTrue(fields["guards_read_stream"]);
+}
+
+Plan::Scope::Scope(const Plan& plan, PyObject* requested_stream) {
+  const Placement& placement = plan.placement_;
+  py::object requested = py::reinterpret_borrow<py::object>(requested_stream);
+  if (!requested.is_none()) {
+    if (!IsRawHandle(requested_stream)) {
+      requested = Invoke(placement.stream_handle, requested);
+    }
+    stream_ = AsPointer(requested);
+  }
+  bool elsewhere = false;
+  if (!placement.current_stream.is_none()) {
+    const auto current = [&] {
+      return AsPointer(Invoke(placement.current_stream, placement.index));
+    };
+    if (!requested.is_none()) {
+      elsewhere = plan.needs_scope_ && stream_ != current();
+    } else if (plan.kernel_) {
+      stream_ = current();
+    }
+  }
+  if (plan.needs_scope_ && !elsewhere && !placement.current_device.is_none()) {
+    elsewhere = !Equal(Invoke(placement.current_device), placement.index);
+  }
+  if (elsewhere) {
+    py::object manager = Invoke(placement.use, requested);
+    manager.attr("__enter__")();
+    entered_ = std::move(manager);
+  }
+}
+
+Plan::Scope::~Scope() {
+  if (!entered_) return;
+  try {
+    entered_.attr("__exit__")(py::none(), py::none(), py::none());
+  } catch (py::error_already_set& error) {
+    error.discard_as_unraisable(entered_);
+  }
+}
+
+bool Plan::GuardsHold() const {
+  for (const Guard& guard : guards_) {
+    if (!Equal(Invoke(guard.probe), guard.expected)) return false;
+  }
+  return true;
+}
+
+void Plan::AllocateOutputs(Frame& frame) const {
+  for (const Output& output : outputs_) {
+    frame.objects[output.parameter] = frame.Own(
+        Invoke(placement_.empty, output.shape, output.strides, output.dtype));
+    if (kernel_ && !frame.ReadAt(output.parameter, Admit::kAnyTensor)) {
+      throw py::type_error("the device's allocator gave no strided tensor");
+    }
+  }
+}
+
+void Plan::Run(const Frame& frame, void* stream) const {
+  if (!trace_line_.is_none()) PySys_FormatStderr("%U", trace_line_.ptr());
+  if (kernel_) {
+    // Freed right after the launch: torch's allocator reuses memory in stream
+    // order.
+    py::object workspace;
+    InfiniOpsTensor layout{};
+    if (workspace_shape_) {
+      workspace = Invoke(placement_.empty, workspace_shape_, workspace_strides_,
+                         workspace_dtype_);
+      DimensionStorage unused;
+      if (!TorchBridge::Get().Read(workspace.ptr(), layout, unused)) {
+        throw py::type_error("the device's allocator gave no strided tensor");
+      }
+    }
+    kernel_->Run(frame, stream, layout.data, releases_gil_);
+  } else if (function_) {
+    try {
+      Checked(
+          PyObject_Vectorcall(function_.ptr(), frame.objects, count_, nullptr));
+    } catch (py::error_already_set& error) {
+      Invoke(translate_error_, error.value());
+      throw;
+    }
+  }
+}
+
+void Plan::Repeat(const py::list& operand_sets, int count) const {
+  const CallInFlight in_flight;
+  std::vector<std::unique_ptr<Frame>> frames;
+  for (py::handle operands : operand_sets) {
+    frames.push_back(std::make_unique<Frame>(operands.cast<py::tuple>()));
+  }
+  if (frames.empty()) throw py::value_error("no operands");
+  const Scope scope(*this, Py_None);
+  for (int i = 0; i < count; ++i)
+    Run(*frames[i % frames.size()], scope.stream());
+}
+
+}  // namespace infini_ops

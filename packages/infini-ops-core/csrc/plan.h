@@ -1,0 +1,74 @@
+// Everything a warm call needs once its arguments have matched.
+
+#ifndef INFINI_OPS_PLAN_H_
+#define INFINI_OPS_PLAN_H_
+
+#include <memory>
+
+#include "frame.h"
+#include "library.h"
+#include "pooled.h"
+#include "python.h"
+
+namespace infini_ops {
+
+// A device's hooks; mirrors `infini.ops.plugin._runtime.Placement`.
+struct Placement {
+  explicit Placement(py::handle source);
+
+  py::object index, current_stream, current_device, empty, stream_handle, use;
+};
+
+// Mirrors the keywords of `infini.ops.plugin._candidate.Candidate.plan`.
+class Plan {
+ public:
+  explicit Plan(const py::kwargs& fields);
+
+  // Whether torch itself runs the call, and so minds versions and lazy bits.
+  bool runs_in_torch() const { return runs_in_torch_; }
+
+  // Finds the launch stream and, where the plan depends on torch's current
+  // device and stream, makes them the call's for as long as it lives.
+  class Scope {
+   public:
+    Scope(const Plan& plan, PyObject* requested_stream);
+    ~Scope();
+    void* stream() const { return stream_; }
+
+   private:
+    void* stream_ = nullptr;
+    py::object entered_;
+  };
+
+  // False once a global switch has left the value that the plan was built for.
+  bool GuardsHold() const;
+
+  void AllocateOutputs(Frame& frame) const;
+  void Run(const Frame& frame, void* stream) const;
+
+  // For the tuner: `count` runs that take the tuples in `operand_sets` in turn.
+  void Repeat(const py::list& operand_sets, int count) const;
+
+ private:
+  struct Output {
+    int parameter;
+    py::object shape, strides, dtype;
+  };
+  struct Guard {
+    py::object probe, expected;
+  };
+
+  Placement placement_;
+  int count_;
+  py::object function_;  // With no `kernel_` either, there is nothing to do.
+  std::shared_ptr<NativeKernel> kernel_;
+  PooledVector<Output> outputs_;
+  PooledVector<Guard> guards_;
+  py::object workspace_shape_, workspace_strides_, workspace_dtype_;
+  py::object trace_line_, translate_error_;
+  bool runs_in_torch_, releases_gil_, needs_scope_;
+};
+
+}  // namespace infini_ops
+
+#endif  // INFINI_OPS_PLAN_H_

@@ -1,0 +1,169 @@
+#include "plan_cache.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace infini_ops {
+namespace {
+
+// Operators past this many share a thread's slots; the epoch tells them apart.
+constexpr size_t kRecentSlots = 128;
+
+uint64_t NextEpoch() {
+  static uint64_t epoch = 0;
+  return ++epoch;
+}
+
+std::vector<PlanCache*>& AllCaches() {
+  static auto& caches = *new std::vector<PlanCache*>;
+  return caches;
+}
+
+int64_t AlignmentClass(const void* data) {
+  if (data == nullptr) return 0xff;
+  return __builtin_ctzll(reinterpret_cast<uintptr_t>(data) |
+                         INFINI_OPS_MAX_ALIGNMENT);
+}
+
+// The one definition of the key. Stops when `take(word)` returns false. A word
+// that fixes how many follow comes before them, so no key is a prefix of
+// another.
+template <typename Take>
+bool VisitKey(const KeySource& source, Take take) {
+  if (!take(source.config) || !take(source.switches)) return false;
+  const Frame& frame = source.frame;
+  for (int i = 0; i < frame.count; ++i) {
+    const InfiniOpsValue& value = frame.values[i];
+    if (!take(int64_t{value.count} << 8 | static_cast<int>(frame.kinds[i]))) {
+      return false;
+    }
+    for (int k = 0; k < value.count; ++k) {
+      const InfiniOpsTensor& tensor = value.as.tensor[k];
+      if (!take(int64_t{tensor.ndim} << 40 | AlignmentClass(tensor.data) << 32 |
+                int64_t{tensor.dtype.lanes} << 16 | tensor.dtype.bits << 8 |
+                tensor.dtype.code) ||
+          !take(int64_t{tensor.device_type} << 32 |
+                static_cast<uint32_t>(tensor.device_id))) {
+        return false;
+      }
+      for (int dim = 0; dim < tensor.ndim; ++dim) {
+        if (!take(tensor.shape[dim]) || !take(tensor.strides[dim]))
+          return false;
+      }
+    }
+    if ((source.keyed_values >> i & 1) == 0) continue;
+    if (frame.kinds[i] != Kind::kString) {
+      if (!take(value.as.integer)) return false;
+      continue;
+    }
+    if (!take(PyUnicode_GET_LENGTH(frame.objects[i]))) return false;
+    const char* letter = value.as.string;
+    do {
+      if (!take(*letter)) return false;
+    } while (*letter++ != '\0');
+  }
+  return true;
+}
+
+bool Matches(const KeySource& source, const PlanCache::Key& key) {
+  const int64_t* next = key.data();
+  return VisitKey(source, [&](int64_t word) { return *next++ == word; });
+}
+
+}  // namespace
+
+// Owns nothing, so a thread that exits has nothing to destroy.
+struct PlanCache::Recent {
+  uint64_t epoch;
+  Map::value_type* entries[2];
+};
+
+size_t PlanCache::Hash::operator()(const Key& key) const {
+  uint64_t hash = 0;
+  for (int64_t word : key) {
+    hash = ((hash << 5 | hash >> 59) ^ word) * 0x9e3779b97f4a7c15;
+  }
+  return hash;
+}
+
+PlanCache::PlanCache() : id_(AllCaches().size()), epoch_(NextEpoch()) {
+  AllCaches().push_back(this);
+}
+
+PlanCache::~PlanCache() { AllCaches()[id_] = nullptr; }
+
+PlanCache::Recent& PlanCache::RecentOfThisThread() const {
+  thread_local Recent slots[kRecentSlots];
+  Recent& recent = slots[id_ % kRecentSlots];
+  if (recent.epoch != epoch_) recent = {epoch_, {}};
+  return recent;
+}
+
+const PlanCache::Key& PlanCache::BuildKey(const KeySource& source) {
+  scratch_.clear();
+  VisitKey(source,
+           [&](int64_t word) { return scratch_.push_back(word), true; });
+  return scratch_;
+}
+
+std::shared_ptr<Plan> PlanCache::Find(const KeySource& source) {
+  auto& [newest, older] = RecentOfThisThread().entries;
+  if (newest == nullptr || !Matches(source, newest->first)) {
+    if (older == nullptr || !Matches(source, older->first)) {
+      const auto found = entries_.find(BuildKey(source));
+      if (found == entries_.end()) return nullptr;
+      older = &*found;
+    }
+    std::swap(newest, older);
+  }
+  newest->second.last_use = ++clock_;
+  return newest->second.plan;
+}
+
+// Here and below, plans are destroyed only once the map is consistent again:
+// releasing their Python objects can run any code.
+void PlanCache::Erase(const KeySource& source) {
+  const auto node = entries_.extract(BuildKey(source));
+  epoch_ = NextEpoch();
+}
+
+void PlanCache::Insert(const KeySource& source, std::shared_ptr<Plan> plan,
+                       uint64_t generation) {
+  if (generation != generation_) return;
+  std::vector<std::shared_ptr<Plan>> evicted;
+  if (entries_.size() >= kCapacity) EvictOlderHalf(evicted);
+  auto& [newest, older] = RecentOfThisThread().entries;
+  older = std::exchange(
+      newest,
+      &*entries_.try_emplace(BuildKey(source), Value{plan, ++clock_}).first);
+}
+
+void PlanCache::EvictOlderHalf(std::vector<std::shared_ptr<Plan>>& evicted) {
+  std::vector<uint64_t> uses;
+  for (const auto& entry : entries_) uses.push_back(entry.second.last_use);
+  const auto median = uses.begin() + uses.size() / 2;
+  std::nth_element(uses.begin(), median, uses.end());
+  for (auto entry = entries_.begin(); entry != entries_.end();) {
+    if (entry->second.last_use < *median) {
+      evicted.push_back(std::move(entry->second.plan));
+      entry = entries_.erase(entry);
+    } else {
+      ++entry;
+    }
+  }
+  epoch_ = NextEpoch();
+}
+
+void PlanCache::Clear() {
+  const Map dropped = std::exchange(entries_, {});
+  epoch_ = NextEpoch();
+  ++generation_;
+}
+
+void PlanCache::ClearAll() {
+  for (size_t i = 0; i < AllCaches().size(); ++i) {
+    if (PlanCache* cache = AllCaches()[i]) cache->Clear();
+  }
+}
+
+}  // namespace infini_ops

@@ -1,0 +1,75 @@
+// One operator's plans: a bounded map, and each thread's two most recent
+// entries. The GIL guards it all.
+
+#ifndef INFINI_OPS_PLAN_CACHE_H_
+#define INFINI_OPS_PLAN_CACHE_H_
+
+#include <cstdint>
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "frame.h"
+#include "plan.h"
+#include "pooled.h"
+
+namespace infini_ops {
+
+// What a plan is valid for, read where it lies.
+struct KeySource {
+  const Frame& frame;
+  uint32_t
+      keyed_values;  // Bit `i`: parameter `i` counts by value, not only kind.
+  int64_t config;
+  int64_t switches;
+};
+
+class PlanCache {
+ public:
+  using Key = PooledVector<int64_t>;
+
+  static constexpr size_t kCapacity = 2048;
+
+  PlanCache();
+  ~PlanCache();
+
+  std::shared_ptr<Plan> Find(const KeySource& source);
+  void Erase(const KeySource& source);
+
+  // Ignored if the cache was cleared since `generation()` was read: the plan
+  // may rest on a choice that no longer holds.
+  void Insert(const KeySource& source, std::shared_ptr<Plan> plan,
+              uint64_t generation);
+
+  uint64_t generation() const { return generation_; }
+  size_t size() const { return entries_.size(); }
+  void Clear();
+  static void ClearAll();
+
+ private:
+  struct Value {
+    std::shared_ptr<Plan> plan;
+    uint64_t last_use;
+  };
+  struct Hash {
+    size_t operator()(const Key& key) const;
+  };
+  using Map = std::unordered_map<Key, Value, Hash, std::equal_to<Key>,
+                                 Pooled<std::pair<const Key, Value>>>;
+  struct Recent;
+
+  Recent& RecentOfThisThread() const;
+  const Key& BuildKey(const KeySource& source);
+  void EvictOlderHalf(std::vector<std::shared_ptr<Plan>>& evicted);
+
+  Map entries_;
+  Key scratch_;
+  size_t id_;
+  uint64_t epoch_;  // Changes whenever an entry goes; unique across caches.
+  uint64_t generation_ = 0;
+  uint64_t clock_ = 0;
+};
+
+}  // namespace infini_ops
+
+#endif  // INFINI_OPS_PLAN_CACHE_H_

@@ -1,0 +1,193 @@
+#include "torch_bridge.h"
+
+namespace infini_ops {
+
+// The part of DLPack 1.2's `DLPackExchangeAPI` that is used here.
+struct DlpackExchangeApi {
+  uint32_t major_version;
+  uint32_t minor_version;
+  const void* previous_api;
+  const void* allocate;
+  const void* export_managed;
+  const void* import_managed;
+  int (*export_borrowed)(void* object, InfiniOpsTensor* tensor);
+};
+
+namespace {
+
+PyTypeObject* AsType(const py::object& object) {
+  return reinterpret_cast<PyTypeObject*>(object.inc_ref().ptr());
+}
+
+const DlpackExchangeApi* FindExchangeApi(py::handle tensor_type) {
+  constexpr const char* kName = "dlpack_exchange_api";
+  const py::object capsule =
+      py::getattr(tensor_type, "__dlpack_c_exchange_api__", py::none());
+  if (!PyCapsule_IsValid(capsule.ptr(), kName)) return nullptr;
+  const auto* api = static_cast<const DlpackExchangeApi*>(
+      PyCapsule_GetPointer(capsule.ptr(), kName));
+  return api->major_version == 1 && api->export_borrowed ? api : nullptr;
+}
+
+int64_t IntegerAt(py::handle tuple, Py_ssize_t index) {
+  PyObject* item = PyTuple_GetItem(tuple.ptr(), index);
+  const int64_t value = item ? PyLong_AsLongLong(item) : -1;
+  if (value == -1 && PyErr_Occurred()) throw py::error_already_set();
+  return value;
+}
+
+}  // namespace
+
+void TorchBridge::Install(py::handle source) {
+  instance_ = new TorchBridge(source);
+}
+
+TorchBridge::TorchBridge(py::handle source)
+    : tensor_type_(AsType(source.attr("Tensor"))),
+      parameter_type_(AsType(source.attr("Parameter"))),
+      available_exchange_(FindExchangeApi(source.attr("Tensor"))),
+      exchange_(available_exchange_),
+      forward_ad_globals_(source.attr("forward_ad_globals")),
+      is_grad_enabled_(source.attr("is_grad_enabled")),
+      is_deterministic_(source.attr("is_deterministic")),
+      requires_grad_(source.attr("Tensor").attr("requires_grad")),
+      is_neg_(source.attr("Tensor").attr("is_neg")),
+      is_conj_(source.attr("Tensor").attr("is_conj")),
+      is_inference_(source.attr("Tensor").attr("is_inference")),
+      is_inference_mode_(source.attr("is_inference_mode")),
+      increment_version_(source.attr("increment_version")),
+      increment_takes_tuple_(IsTrue(source.attr("increment_takes_tuple"))),
+      function_mode_count_(source.attr("function_mode_count")),
+      pop_function_mode_(source.attr("pop_function_mode")),
+      push_function_mode_(source.attr("push_function_mode")),
+      default_device_mode_(source.attr("DeviceContext")),
+      dtype_codes_(source.attr("dtype_codes")),
+      device_codes_(source.attr("device_codes")) {
+  for (py::handle probe : source.attr("interception_probes")) {
+    interception_probes_.push_back(py::reinterpret_borrow<py::object>(probe));
+  }
+}
+
+bool TorchBridge::UseDlpack(bool wanted) {
+  exchange_ = wanted ? available_exchange_ : nullptr;
+  return exchange_ != nullptr;
+}
+
+bool TorchBridge::Read(PyObject* tensor, InfiniOpsTensor& layout,
+                       DimensionStorage& storage, bool allow_hidden) const {
+  if (exchange_ != nullptr) {
+    if (exchange_->export_borrowed(tensor, &layout) == 0) {
+      layout.data = static_cast<char*>(layout.data) + layout.byte_offset;
+      layout.byte_offset = 0;
+      return true;
+    }
+    PyErr_Clear();  // DLPack lacks some of torch's devices.
+  }
+  try {
+    ReadAttributes(tensor, layout, storage, allow_hidden);
+    return true;
+  } catch (py::error_already_set& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    return false;
+  }
+}
+
+void TorchBridge::ReadAttributes(py::handle tensor, InfiniOpsTensor& layout,
+                                 DimensionStorage& storage,
+                                 bool allow_hidden) const {
+  static PyObject* const kShape = Intern("shape");
+  static PyObject* const kStride = Intern("stride");
+  static PyObject* const kDataPtr = Intern("data_ptr");
+  static PyObject* const kDtype = Intern("dtype");
+  static PyObject* const kDevice = Intern("device");
+  const auto get = [&](PyObject* name) {
+    return Checked(PyObject_GetAttr(tensor.ptr(), name));
+  };
+  const auto call = [&](PyObject* name) {
+    return Checked(PyObject_CallMethodNoArgs(tensor.ptr(), name));
+  };
+  const py::object shape = get(kShape), strides = call(kStride);
+  const py::object dtype = dtype_codes_[get(kDtype)];
+  const py::object device = device_codes_[get(kDevice)];
+  const int ndim = static_cast<int>(py::len(shape));
+  int64_t* dimensions = storage.emplace_back(new int64_t[2 * ndim]).get();
+  for (int i = 0; i < ndim; ++i) {
+    dimensions[i] = IntegerAt(shape, i);
+    dimensions[ndim + i] = IntegerAt(strides, i);
+  }
+  uintptr_t address = 0;
+  try {
+    address = call(kDataPtr).cast<uintptr_t>();
+  } catch (py::error_already_set& error) {
+    if (!allow_hidden || !error.matches(PyExc_RuntimeError)) throw;
+  }
+  layout = {reinterpret_cast<void*>(address),
+            static_cast<int32_t>(IntegerAt(device, 0)),
+            static_cast<int32_t>(IntegerAt(device, 1)),
+            ndim,
+            {static_cast<uint8_t>(IntegerAt(dtype, 0)),
+             static_cast<uint8_t>(IntegerAt(dtype, 1)), 1},
+            dimensions,
+            dimensions + ndim,
+            0};
+}
+
+bool TorchBridge::IsIntercepting() const {
+  static PyObject* const kLevel = Intern("_current_level");
+  for (const py::object& probe : interception_probes_) {
+    if (IsTrue(Invoke(probe))) return true;
+  }
+  PyObject* level = PyDict_GetItem(forward_ad_globals_.ptr(), kLevel);
+  return level == nullptr || PyLong_AsLong(level) >= 0;
+}
+
+bool TorchBridge::RequiresGrad(PyObject* tensor) const {
+  PyObject* descriptor = requires_grad_.ptr();
+  return IsTrue(
+      Checked(Py_TYPE(descriptor)->tp_descr_get(descriptor, tensor, nullptr)));
+}
+
+bool TorchBridge::HasLazyBit(PyObject* tensor,
+                             const InfiniOpsTensor& layout) const {
+  return IsTrue(Invoke(is_neg_, tensor)) ||
+         (layout.dtype.code == INFINI_OPS_COMPLEX &&
+          IsTrue(Invoke(is_conj_, tensor)));
+}
+
+bool TorchBridge::MarkWritten(PyObject* tensor) const {
+  if (IsTrue(Invoke(is_inference_, tensor))) {
+    return IsTrue(Invoke(is_inference_mode_));
+  }
+  if (increment_takes_tuple_) {
+    Invoke(increment_version_, Checked(PyTuple_Pack(1, tensor)));
+  } else {
+    Invoke(increment_version_, tensor);
+  }
+  return true;
+}
+
+TorchBridge::FunctionModeScope::FunctionModeScope() {
+  const TorchBridge& torch = Get();
+  const long count = PyLong_AsLong(Invoke(torch.function_mode_count_).ptr());
+  if (count == 0) return;
+  has_other_modes_ = true;
+  if (count > 1) return;
+  py::object mode = Invoke(torch.pop_function_mode_);
+  if (py::type::handle_of(mode).is(torch.default_device_mode_)) {
+    lifted_ = std::move(mode);
+    has_other_modes_ = false;
+  } else {
+    Invoke(torch.push_function_mode_, mode);
+  }
+}
+
+TorchBridge::FunctionModeScope::~FunctionModeScope() {
+  if (!lifted_) return;
+  try {
+    Invoke(Get().push_function_mode_, lifted_);
+  } catch (py::error_already_set& error) {
+    error.discard_as_unraisable(lifted_);
+  }
+}
+
+}  // namespace infini_ops

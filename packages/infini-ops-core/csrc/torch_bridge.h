@@ -1,0 +1,90 @@
+// All that the dispatcher asks of torch, through Python objects and DLPack.
+
+#ifndef INFINI_OPS_TORCH_BRIDGE_H_
+#define INFINI_OPS_TORCH_BRIDGE_H_
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "infini_ops_abi.h"
+#include "python.h"
+
+namespace infini_ops {
+
+struct DlpackExchangeApi;
+
+// Holds the shapes and strides that the attribute route copies out.
+using DimensionStorage = std::vector<std::unique_ptr<int64_t[]>>;
+
+class TorchBridge {
+ public:
+  // `source` is the module `infini.ops._torch_probes`.
+  static void Install(py::handle source);
+  static TorchBridge& Get() { return *instance_; }
+
+  // Returns whether the DLPack route is in use afterwards.
+  bool UseDlpack(bool wanted);
+
+  bool IsPlainTensor(PyObject* object) const {
+    return Py_TYPE(object) == tensor_type_ ||
+           Py_TYPE(object) == parameter_type_;
+  }
+  bool IsTensor(PyObject* object) const {
+    return IsPlainTensor(object) || PyObject_TypeCheck(object, tensor_type_);
+  }
+
+  // False for tensors with no strided memory, such as sparse ones. With
+  // `allow_hidden`, one that has strides but no storage reads as null data.
+  bool Read(PyObject* tensor, InfiniOpsTensor& layout,
+            DimensionStorage& storage, bool allow_hidden = false) const;
+
+  // A dispatch mode, a tracer, a transform or forward-mode AD.
+  bool IsIntercepting() const;
+  bool IsGradEnabled() const { return IsTrue(Invoke(is_grad_enabled_)); }
+  bool IsDeterministic() const { return IsTrue(Invoke(is_deterministic_)); }
+
+  bool RequiresGrad(PyObject* tensor) const;
+
+  // Whether its values are a negation or conjugation of its bytes.
+  bool HasLazyBit(PyObject* tensor, const InfiniOpsTensor& layout) const;
+
+  // Tells autograd of a write. False if inference mode forbids that write.
+  bool MarkWritten(PyObject* tensor) const;
+
+  // `torch.set_default_device` is a function mode that would see every probe,
+  // though it concerns none. This lifts it off the stack for one call.
+  class FunctionModeScope {
+   public:
+    FunctionModeScope();
+    ~FunctionModeScope();
+    bool has_other_modes() const { return has_other_modes_; }
+
+   private:
+    py::object lifted_;
+    bool has_other_modes_ = false;
+  };
+
+ private:
+  explicit TorchBridge(py::handle source);
+  void ReadAttributes(py::handle tensor, InfiniOpsTensor& layout,
+                      DimensionStorage& storage, bool allow_hidden) const;
+
+  inline static TorchBridge* instance_ = nullptr;
+
+  PyTypeObject* tensor_type_;
+  PyTypeObject* parameter_type_;
+  const DlpackExchangeApi* available_exchange_ = nullptr;
+  const DlpackExchangeApi* exchange_ = nullptr;
+  std::vector<py::object> interception_probes_;
+  py::object forward_ad_globals_, is_grad_enabled_, is_deterministic_;
+  py::object requires_grad_, is_neg_, is_conj_, is_inference_;
+  py::object is_inference_mode_, increment_version_;
+  bool increment_takes_tuple_;
+  py::object function_mode_count_, pop_function_mode_, push_function_mode_;
+  py::object default_device_mode_, dtype_codes_, device_codes_;
+};
+
+}  // namespace infini_ops
+
+#endif  // INFINI_OPS_TORCH_BRIDGE_H_

@@ -1,0 +1,96 @@
+"""Slot 8's routes for everything but the matrix operators."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infini.ops._operators.activation import gated_halves
+from infini.ops._operators.arithmetic import compute_wide, division_mode, result_dtype
+from infini.ops._operators.dtypes import SIGNED_TWINS, compute_dtype
+from infini.ops._operators.movement import fill_into
+from infini.ops._operators.norm import normalize
+from infini.ops.plugin import Call
+
+Run = Callable[..., Any]
+
+
+def _has_kernel(call: Call) -> bool:
+    """Torch has no arithmetic on wide unsigned types, and its CPU kernels round a number to the
+    tensor's 16-bit dtype before they add it, where we promise fp32."""
+    dtype = result_dtype(call["input"], call["other"])
+    if dtype in SIGNED_TWINS or call["out"].dtype in SIGNED_TWINS:
+        return False
+    return not (_rounds_numbers(call) and not isinstance(call["other"], Tensor))
+
+
+def _rounds_numbers(call: Call) -> bool:
+    dtype = result_dtype(call["input"], call["other"])
+    return (
+        call.operator in ("add", "sub")
+        and call.device.type == "cpu"
+        and (compute_dtype(dtype) != dtype)
+    )
+
+
+def _scaled(function: Run, call: Call) -> Run | None:
+    if not _has_kernel(call):
+        return None
+    widens = _rounds_numbers(call)
+
+    def run(input: Tensor, other: Any, alpha: Any, out: Tensor) -> None:
+        if alpha == 1:  # Parsing the keyword costs torch a fifth of a small call.
+            function(input, other, out=out)
+        elif widens:
+            out.copy_(compute_wide(function, input, other, alpha=alpha))
+        else:
+            function(input, other, alpha=alpha, out=out)
+
+    return run
+
+
+def _mul(call: Call) -> Run | None:
+    mul = torch.mul
+    return (lambda input, other, out: mul(input, other, out=out)) if _has_kernel(call) else None
+
+
+def _div(call: Call) -> Run | None:
+    mode = division_mode(*call.arguments)
+    dtype = result_dtype(call["input"], call["other"])
+    if mode is None:
+        return lambda input, other, _, out: torch.div(input, other, out=out)
+    if compute_dtype(dtype) != dtype:
+        return None  # Torch would round the quotient to 16 bits before the mode applies.
+    return lambda input, other, _, out: torch.div(input, other, rounding_mode=mode, out=out)
+
+
+def _cat(call: Call) -> Run | None:
+    if any(tensor.dtype != call["out"].dtype for tensor in call["tensors"]):
+        return None
+    return lambda tensors, dim, out: torch.cat(tensors, dim, out=out)
+
+
+def _rms_norm(call: Call) -> Run:
+    # Torch's own computes wholly in fp32 from the release that fused it, 2.9.
+    if torch.__version__ >= "2.9" and call["weight"].dtype == call["input"].dtype:
+        shape = tuple(call["weight"].shape)
+        return lambda input, weight, eps, out: out.copy_(torch.rms_norm(input, shape, weight, eps))
+    return lambda input, weight, eps, out: torch.mul(normalize(input, eps), weight, out=out)
+
+
+ROUTES: dict[str, Callable[[Call], Run | None]] = {
+    "add": functools.partial(_scaled, torch.add),
+    "sub": functools.partial(_scaled, torch.sub),
+    "mul": _mul,
+    "div": _div,
+    "cast": lambda call: lambda input, out: out.copy_(input),
+    "copy": lambda call: lambda src, non_blocking, out: out.copy_(src, non_blocking),
+    "fill": lambda call: lambda input, value, out: fill_into(out, value),
+    "cat": _cat,
+    "rms_norm": _rms_norm,
+    "silu_and_mul": lambda call: lambda input, out: torch.mul(*gated_halves(input), out=out),
+}

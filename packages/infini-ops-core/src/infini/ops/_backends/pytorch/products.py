@@ -1,0 +1,69 @@
+"""Slot 8's routes for the matrix operators.
+
+Only `out=` overloads are used: autocast leaves them alone, as it does the other slots.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infini.ops._operators.matrix import TERMS
+from infini.ops.plugin import Call
+
+
+def _multiply(a: Tensor, b: Tensor, c: Tensor | None, alpha: Any, beta: Any, out: Tensor) -> None:
+    """`a`, `b` and `out` are all matrices, or all batches of one size."""
+    batched = out.dim() == 3
+    if c is None or beta == 0:
+        if alpha == 1:
+            (torch.bmm if batched else torch.mm)(a, b, out=out)
+            return
+        c, beta = out, 0
+    (torch.baddbmm if batched else torch.addmm)(c, a, b, beta=beta, alpha=alpha, out=out)
+
+
+def _flatten_and_multiply(
+    a: Tensor, b: Tensor, c: Tensor | None, alpha: Any, beta: Any, out: Tensor
+) -> None:
+    is_bias = c is not None and c.dim() == 1 and b.dim() == 2
+    if c is not None and not is_bias:
+        c = c.expand(out.shape)
+    if b.dim() == 1:
+        b = b.unsqueeze(1)
+    depth, columns = b.shape[-2:]
+    if b.dim() == 2:
+        shape: tuple[int, ...] = (math.prod(a.shape[:-1]), columns)
+    else:
+        batch = out.shape[: -2 if a.dim() > 1 else -1]
+        rows = a.shape[-2] if a.dim() > 1 else 1
+        shape = (math.prod(batch), rows, columns)
+        a = a.expand(*batch, rows, depth)
+        b = b.expand(*batch, depth, columns).reshape(shape[0], depth, columns)
+    if c is not None and not is_bias:
+        c = c.reshape(shape)
+    target = out.view(shape) if out.is_contiguous() else out.new_empty(shape)
+    _multiply(a.reshape(*shape[:-1], depth), b, c, alpha, beta, target)
+    if not out.is_contiguous():
+        out.copy_(target.view(out.shape))
+
+
+def _route(call: Call) -> Callable[..., Any]:
+    terms_of = TERMS[call.operator]
+    a, b, *_ = terms_of(*call.arguments[:-1])
+    # Torch's batched kernels mishandle some strided outputs.
+    direct = a.dim() == b.dim() == 2 or (
+        a.dim() == b.dim() == 3 and a.shape[0] == b.shape[0] and call.arguments[-1].is_contiguous()
+    )
+    if direct and call.operator in ("mm", "bmm", "matmul"):
+        product = torch.mm if a.dim() == 2 else torch.bmm
+        return lambda a, b, out: product(a, b, out=out)
+    multiply = _multiply if direct else _flatten_and_multiply
+    return lambda *arguments: multiply(*terms_of(*arguments[:-1]), arguments[-1])
+
+
+ROUTES: dict[str, Callable[[Call], Callable[..., Any] | None]] = dict.fromkeys(TERMS, _route)

@@ -1,0 +1,15 @@
+"""The `infini-ops` command."""
+
+import typer
+
+from infini.ops._cli.backends import list_backends
+from infini.ops._cli.bench import bench
+
+app = typer.Typer(
+    help="Tuned operators for PyTorch on any accelerator.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command("list-backends")(list_backends)
+app.command("bench")(bench)

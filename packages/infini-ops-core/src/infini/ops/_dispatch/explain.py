@@ -1,0 +1,52 @@
+"""`explain`: which implementation a call gets, and why."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from infini.ops._dispatch.selection import prepare, select
+from infini.ops.plugin._registry import REGISTRY
+from infini.ops.tuning._manager import resolve
+from infini.ops.tuning._queries import describe_call
+
+
+@dataclass(frozen=True)
+class Explanation:
+    implementation_index: int
+    backend: str
+    variant: str
+    source: str  # "pinned", "stored", "tuned" or "default".
+    timings: dict[int, float]  # Seconds per call, for each slot's leading variant.
+    declined: dict[int, str]
+
+
+def explain(operator: Any, /, *args: Any, **kwargs: Any) -> Explanation:
+    """Selects as `operator(*args, **kwargs)` would, tuning if need be. Writes to no argument."""
+    call, config = describe_call(operator, args, kwargs)
+    platform = REGISTRY.platform(call.device)
+    declined: dict[int, str] = {}
+    timings: dict[int, float] = {}
+    with platform.placement.on(kwargs.get("stream")):
+        selection = select(call, platform, config)
+        capturing = platform.placement.is_capturing()
+        for slot in platform.slots[call.operator].values():
+            if isinstance(reason := prepare(slot, call, capturing), str):
+                declined[slot.index] = reason
+    chosen = selection.candidate
+    if entry := selection.entry:
+        for slot, outcome in resolve(entry.ranking, call, platform):
+            if outcome.seconds is not None:
+                timings.setdefault(slot.index, outcome.seconds)
+        for slot, outcome in resolve(entry.rejected, call, platform):
+            if slot.index not in timings:
+                declined.setdefault(slot.index, outcome.reason)
+    declined.pop(chosen.slot.index, None)
+    return Explanation(
+        chosen.slot.index,
+        chosen.slot.backend.name,
+        chosen.variant,
+        selection.source,
+        dict(sorted(timings.items())),
+        dict(sorted(declined.items())),
+    )

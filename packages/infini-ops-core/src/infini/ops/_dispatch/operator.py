@@ -1,0 +1,121 @@
+"""An operator: the native dispatcher, and the Python that it falls back on."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from typing import Any
+
+import torch
+
+from infini.ops import _native, _settings
+from infini.ops._config import Config, resolve_config
+from infini.ops._dispatch.selection import select
+from infini.ops._dispatch.torch_library import call_through_torch
+from infini.ops._errors import InfiniOpsError
+from infini.ops._operators.binding import CONTROLS, SYMBOLIC_TYPES, Source, bind, locate
+from infini.ops._operators.checking import check, check_storage
+from infini.ops._operators.declaration import REQUIRED, Declaration, Kind
+from infini.ops.plugin import Call
+from infini.ops.plugin._registry import REGISTRY
+
+
+class Operator(_native.Operator):
+    def __init__(self, declaration: Declaration) -> None:
+        self._declaration = declaration
+        self.__name__ = self.__qualname__ = declaration.name
+        self.__module__ = "infini.ops"
+        self.__doc__ = f"{declaration.usage}\n\nComputes {declaration.summary}."
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """What `torch.compile` traces. An eager call enters C instead."""
+        return call_through_torch(self._declaration, bind(self._declaration, args, kwargs), kwargs)
+
+    def __repr__(self) -> str:
+        return f"<operator infini.ops.{self.__name__}>"
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        kinds = inspect.Parameter
+        parameters = [
+            kinds(
+                p.name,
+                kinds.KEYWORD_ONLY if p.kind is Kind.DTYPE else kinds.POSITIONAL_OR_KEYWORD,
+                default=kinds.empty if p.default is REQUIRED else p.default,
+            )
+            for p in self._declaration.parameters
+        ]
+        controls = [kinds(name, kinds.KEYWORD_ONLY, default=None) for name in CONTROLS]
+        return inspect.Signature(parameters + controls)
+
+    # The native dispatcher calls the rest.
+
+    def _locate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Source]:
+        if any(isinstance(value, SYMBOLIC_TYPES) for value in (*args, *kwargs.values())):
+            return []
+        return locate(self._declaration, args, kwargs)
+
+    def _resolve_config(self, config: Any, implementation_index: Any) -> Config:
+        return resolve_config(self.__name__, config, implementation_index)
+
+    def _build_plan(
+        self, values: tuple[Any, ...], config: Any, implementation_index: Any, stream: Any
+    ) -> _native.Plan:
+        build = _build_plan
+        # After a graph break Dynamo would compile the tuner. Importing it takes a second.
+        if disable := getattr(sys.modules.get("torch._dynamo"), "disable", None):
+            build = disable(build)
+        config = self._resolve_config(config, implementation_index)
+        return build(self._declaration, values, config, stream)
+
+    def _divert(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """An eager call that cannot run natively."""
+        declaration = self._declaration
+        given = bind(declaration, args, kwargs)
+        check_storage(declaration, given)
+        values = [_resolve_lazy_bits(value) for value in given]
+        controls = {**kwargs, "stream": None}
+        stream = kwargs.get("stream")
+        device = check(declaration, values)[0] if stream is not None else None
+        if device is None or device.type == "meta":
+            result = call_through_torch(declaration, values, controls)
+        else:
+            with _on_stream(declaration, device, stream):
+                result = call_through_torch(declaration, values, controls)
+        for position in declaration.output_positions:
+            if values[position] is not given[position]:
+                result = given[position].copy_(values[position])
+        return result
+
+
+_native.call_natively(Operator)
+
+
+def _resolve_lazy_bits(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [_resolve_lazy_bits(item) for item in value]
+    if isinstance(value, torch.Tensor) and (value.is_neg() or value.is_conj()):
+        return value.resolve_conj().resolve_neg()
+    return value
+
+
+def _on_stream(declaration: Declaration, device: torch.device, stream: Any) -> Any:
+    try:
+        return REGISTRY.platform(device).placement.on(stream)
+    except InfiniOpsError as error:
+        raise type(error)(f"`{declaration.name}`: {error}") from None
+
+
+def _build_plan(
+    declaration: Declaration, values: tuple[Any, ...], config: Config, stream: Any
+) -> _native.Plan:
+    call = Call(declaration, values, config)
+    platform = REGISTRY.platform(call.device)
+    with _on_stream(declaration, call.device, stream):
+        selection = select(call, platform, config)
+    return selection.candidate.plan(
+        call, platform.placement, selection.guards, _settings.trace_calls()
+    )

@@ -1,0 +1,95 @@
+"""Which implementation serves a call: the pinned, stored, freshly tuned or default one."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, field
+
+import torch
+
+from infini.ops._config import Config
+from infini.ops._errors import ExecutionError, UnsupportedError
+from infini.ops.plugin._call import Call, Guard
+from infini.ops.plugin._platform import Platform
+from infini.ops.plugin._slot import TORCH_SLOT, Candidate, Slot
+from infini.ops.tuning import _manager
+from infini.ops.tuning._entry import Entry
+
+_warned_pins: set[tuple[str, torch.device, int]] = set()
+
+
+@dataclass
+class Selection:
+    candidate: Candidate
+    source: str
+    entry: Entry | None = None
+    guards: list[Guard] = field(default_factory=list)
+
+
+def prepare(slot: Slot, call: Call, capturing: bool, variant: str = "") -> Candidate | str:
+    if capturing and slot.implementation.synchronizes:
+        return "it synchronizes with the device, which graph capture forbids"
+    return slot.prepare(call, variant)
+
+
+def select(call: Call, platform: Platform, config: Config) -> Selection:
+    """The call's device and stream must be current."""
+    is_capturing = platform.placement.is_capturing
+    capturing = is_capturing()
+    if config.implementation_index is not None:
+        selection = _select_pinned(call, platform, config, capturing)
+    elif config.auto_select:
+        selection = _select_measured(call, platform, capturing)
+    else:
+        selection = Selection(_default(call, platform, capturing), "default")
+    # A choice made during capture is provisional, and one that synchronizes cannot enter it.
+    if capturing or selection.candidate.slot.implementation.synchronizes:
+        selection.guards.append((is_capturing, capturing))
+    return selection
+
+
+def _select_pinned(call: Call, platform: Platform, config: Config, capturing: bool) -> Selection:
+    index = config.implementation_index
+    assert index is not None
+    slot = platform.slot(call.operator, index)
+    prepared = prepare(slot, call, capturing)
+    if isinstance(prepared, Candidate):
+        return Selection(prepared, "pinned")
+    message = (
+        f"`{call.operator}`: slot {index} (`{slot.backend.name}`) declines the call: {prepared}"
+    )
+    if config.strict:
+        raise UnsupportedError(f"{message}; pin another slot, or turn `strict` off")
+    if (call.operator, call.device, index) not in _warned_pins:
+        _warned_pins.add((call.operator, call.device, index))
+        warnings.warn(f"{message}; slot 8 takes it", RuntimeWarning, stacklevel=2)
+    return Selection(_fallback(call, platform), "default")
+
+
+def _select_measured(call: Call, platform: Platform, capturing: bool) -> Selection:
+    answer = _manager.consult(call, platform, may_measure=not capturing)
+    if answer.entry is None:
+        return Selection(_default(call, platform, capturing), "default", guards=answer.guards)
+    for slot, outcome in _manager.resolve(answer.entry.ranking, call, platform):
+        prepared = prepare(slot, call, capturing, outcome.variant)
+        if isinstance(prepared, Candidate):
+            source = "tuned" if answer.is_fresh else "stored"
+            return Selection(prepared, source, answer.entry, answer.guards)
+    # Not the default slot: it may be one that the tuner found wrong.
+    return Selection(_fallback(call, platform), "default", answer.entry, answer.guards)
+
+
+def _default(call: Call, platform: Platform, capturing: bool) -> Candidate:
+    for slot in platform.slots[call.operator].values():
+        if slot.index < TORCH_SLOT and slot.backend.hardware_tested:
+            prepared = prepare(slot, call, capturing)
+            if isinstance(prepared, Candidate):
+                return prepared
+    return _fallback(call, platform)
+
+
+def _fallback(call: Call, platform: Platform) -> Candidate:
+    prepared = platform.slot(call.operator, TORCH_SLOT).prepare(call)
+    if isinstance(prepared, str):
+        raise ExecutionError(f"`{call.operator}`: slot 8 {prepared}")
+    return prepared

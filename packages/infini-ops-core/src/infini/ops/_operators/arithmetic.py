@@ -1,0 +1,178 @@
+"""`add`, `sub`, `mul` and `div`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infini.ops._errors import ArgumentTypeError, ArgumentValueError
+from infini.ops._operators.binding import number_type
+from infini.ops._operators.checking import broadcast_shape
+from infini.ops._operators.declaration import (
+    Accuracy,
+    Declaration,
+    Kind,
+    Make,
+    Parameter,
+    Residence,
+    Result,
+    ShortForm,
+    output,
+)
+from infini.ops._operators.dtypes import SIGNED_TWINS, as_signed, compute_dtype, is_integral
+from infini.ops._operators.sizes import coarse_shape
+
+
+def result_dtype(input: Tensor, other: Any) -> torch.dtype:
+    """Depends on a number's type, never on its value, as plans do."""
+    builtin = number_type(other)
+    try:
+        return torch.result_type(input, other if builtin is None else builtin(1))
+    except RuntimeError as error:
+        raise ArgumentTypeError(f"`input` and `other` have no common dtype: {error}") from None
+
+
+def _infer(input: Tensor, other: Any, *_: object) -> tuple[Result]:
+    other_shape = other.shape if isinstance(other, Tensor) else ()
+    shape = broadcast_shape(input=input.shape, other=other_shape)
+    return (Result(shape, result_dtype(input, other), input, convertible=True),)
+
+
+def _infer_add(input: Tensor, other: Any, alpha: Any, out: Tensor | None) -> tuple[Result]:
+    (result,) = _infer(input, other)
+    kind = number_type(alpha)
+    if (
+        (kind is bool and result.dtype is not torch.bool)
+        or (kind is float and is_integral(result.dtype))
+        or (kind is complex and not result.dtype.is_complex)
+    ):
+        raise ArgumentTypeError(
+            f"`alpha` cannot be a {type(alpha).__name__} when the result has dtype {result.dtype}"
+        )
+    return (result,)
+
+
+def _infer_sub(input: Tensor, other: Any, alpha: Any, out: Tensor | None) -> tuple[Result]:
+    if torch.bool in (input.dtype, getattr(other, "dtype", None)) or isinstance(other, bool):
+        raise ArgumentTypeError("`input` and `other` cannot be booleans; use `torch.logical_xor`")
+    return _infer_add(input, other, alpha, out)
+
+
+def division_mode(input: Tensor, other: Any, mode: str | None, out: Tensor | None) -> str | None:
+    """Integers with an integer `out` and no mode truncate."""
+    integers = (
+        out is not None and is_integral(out.dtype) and is_integral(result_dtype(input, other))
+    )
+    return "trunc" if mode is None and integers else mode
+
+
+def _infer_div(input: Tensor, other: Any, mode: str | None, out: Tensor | None) -> tuple[Result]:
+    if mode not in (None, "trunc", "floor"):
+        raise ArgumentValueError(f"`rounding_mode` must be None, 'trunc' or 'floor', not {mode!r}")
+    (result,) = _infer(input, other)
+    if is_integral(result.dtype) and division_mode(input, other, mode, out) is None:
+        return (result._replace(dtype=torch.get_default_dtype()),)
+    return (result,)
+
+
+def compute_wide(
+    function: Callable[..., Tensor], input: Tensor, other: Any, **alpha: Any
+) -> Tensor:
+    dtype = result_dtype(input, other)
+    if dtype in SIGNED_TWINS:
+        signed = {name: as_signed(value, dtype) for name, value in alpha.items()}
+        return function(as_signed(input, dtype), as_signed(other, dtype), **signed).view(dtype)
+    wide = compute_dtype(dtype)
+    return function(input.to(wide), other.to(wide) if isinstance(other, Tensor) else other, **alpha)
+
+
+def _scaled_reference(function: Callable[..., Tensor]) -> Callable[..., tuple[Tensor]]:
+    return lambda input, other, alpha, out: (compute_wide(function, input, other, alpha=alpha),)
+
+
+def _div_reference(input: Tensor, other: Any, mode: str | None, out: Tensor) -> tuple[Tensor]:
+    divide = functools.partial(torch.div, rounding_mode=division_mode(input, other, mode, out))
+    if result_dtype(input, other) in SIGNED_TWINS:
+        return (divide(input, other),)
+    return (compute_wide(divide, input, other),)
+
+
+def _sizes(input: Tensor, other: Any, *rest: Any) -> dict[str, str]:
+    operands = {"input": input, "other": other}
+    return {"shape": coarse_shape(rest[-1])} | {
+        f"{name}_shape": coarse_shape(operand)
+        for name, operand in operands.items()
+        if isinstance(operand, Tensor) and operand.shape != rest[-1].shape
+    }
+
+
+def _samples(*options: dict[str, Any]) -> Callable[[Make], Iterator[dict[str, Any]]]:
+    def samples(make: Make) -> Iterator[dict[str, Any]]:
+        for option in ({}, *options):
+            yield {"input": make(13, 4), "other": make(13, 4), **option}
+            yield {"input": make(3, 70, 136), "other": make(3, 70, 136), **option}
+            yield {"input": make(33, 64), "other": make(64), **option}
+            yield {"input": make(5, 1, 24), "other": make(7, 1), **option}
+            yield {"input": make(2053), "other": 1.5, **option}
+            yield {"input": make(), "other": make(), **option}
+
+    return samples
+
+
+def _declare(
+    name: str,
+    summary: str,
+    infer: Callable[..., tuple[Result]],
+    reference: Callable[..., tuple[Tensor]],
+    attributes: tuple[Parameter, ...] = (),
+    options: tuple[dict[str, Any], ...] = (),
+) -> Declaration:
+    operand: dict[str, Any] = {"in_place": True, "residence": Residence.HOST_IF_SCALAR}
+    return Declaration(
+        name,
+        summary,
+        (
+            Parameter("input", **operand),
+            Parameter("other", Kind.OPERAND, trials=(2.5, 7), **operand),
+            *attributes,
+            output(),
+        ),
+        infer=infer,
+        reference=reference,
+        sizes=_sizes,
+        flops=lambda *arguments: arguments[-1].numel(),
+        accuracy=Accuracy.POINTWISE,
+        samples=_samples(*options),
+        short_forms=(ShortForm(("input", "other", "out")),) if attributes else (),
+    )
+
+
+_ALPHA = (Parameter("alpha", Kind.NUMBER, 1, trials=(1, 2.5)),)
+_SCALED = ({"alpha": -0.5},)
+
+DECLARATIONS = (
+    _declare(
+        "add", "`input + alpha * other`", _infer_add, _scaled_reference(torch.add), _ALPHA, _SCALED
+    ),
+    _declare(
+        "sub", "`input - alpha * other`", _infer_sub, _scaled_reference(torch.sub), _ALPHA, _SCALED
+    ),
+    _declare(
+        "mul",
+        "`input * other`",
+        _infer,
+        lambda input, other, out: (compute_wide(torch.mul, input, other),),
+    ),
+    _declare(
+        "div",
+        "`input / other`; integers with an integer `out` and no mode truncate",
+        _infer_div,
+        _div_reference,
+        (Parameter("rounding_mode", Kind.TEXT, None),),
+        ({"rounding_mode": "trunc"}, {"rounding_mode": "floor"}),
+    ),
+)

@@ -1,0 +1,108 @@
+"""The checks that all operators share, and the outputs that they allocate."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from infini.ops._errors import ArgumentTypeError, ArgumentValueError, InfiniOpsError
+from infini.ops._operators.declaration import Declaration, Parameter, Residence, Result
+
+
+def check(
+    declaration: Declaration, values: Sequence[Any]
+) -> tuple[torch.device, tuple[Result, ...]]:
+    """The call's device and outputs, or an error that names the operator."""
+    try:
+        results = declaration.infer(*values)
+        for position, result in zip(declaration.output_positions, results, strict=True):
+            if values[position] is not None:
+                _check_output(declaration.parameters[position].name, values[position], result)
+        return device_of(declaration, values), results
+    except InfiniOpsError as error:
+        raise type(error)(f"`{declaration.name}`: {error}") from None
+
+
+def check_storage(declaration: Declaration, values: Sequence[Any]) -> None:
+    for parameter, tensor in declaration.tensors(values):
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise ArgumentTypeError(
+                f"`{declaration.name}`: `{parameter.name}` is sparse, nested or quantized; "
+                "convert it to a dense tensor"
+            )
+
+
+def _check_output(name: str, tensor: torch.Tensor, result: Result) -> None:
+    if tuple(tensor.shape) != tuple(result.shape):
+        raise ArgumentValueError(
+            f"`{name}` has shape {list(tensor.shape)}, but the result has shape "
+            f"{list(result.shape)}; pass that shape, or omit `{name}`"
+        )
+    if tensor.dtype != result.dtype and not (
+        result.convertible and torch.can_cast(result.dtype, tensor.dtype)
+    ):
+        raise ArgumentTypeError(
+            f"`{name}` has dtype {tensor.dtype}, but the result has dtype {result.dtype}; "
+            f"pass that dtype, or omit `{name}`"
+        )
+
+
+def _is_visitor(parameter: Parameter, tensor: torch.Tensor) -> bool:
+    if parameter.residence is Residence.HOST_IF_SCALAR:
+        return tensor.dim() == 0 and tensor.is_cpu
+    return parameter.residence is Residence.ANYWHERE and not tensor.is_meta
+
+
+def device_of(declaration: Declaration, values: Sequence[Any]) -> torch.device:
+    tensors = declaration.tensors(values)
+    residents = [pair for pair in tensors if not _is_visitor(*pair)] or tensors[:1]
+    first, device = residents[0][0], residents[0][1].device
+    for parameter, tensor in residents[1:]:
+        if tensor.device != device:
+            raise ArgumentValueError(
+                f"`{first.name}` is on device {device}, but `{parameter.name}` is on "
+                f"{tensor.device}; move them to one device"
+            )
+    if device.type == "cpu":  # A copy to the host runs on its source's stream.
+        return next((tensor.device for _, tensor in tensors if not tensor.is_cpu), device)
+    return device
+
+
+def allocate(result: Result, device: torch.device) -> torch.Tensor:
+    model = result.layout_of
+    if model is not None and tuple(model.shape) == tuple(result.shape):
+        return torch.empty_like(model, dtype=result.dtype, device=device)
+    return torch.empty(result.shape, dtype=result.dtype, device=device)
+
+
+def broadcast_shape(**shapes: Sequence[int]) -> tuple[int, ...]:
+    """Unlike `torch.broadcast_shapes`, names the arguments and imports no `sympy`."""
+    result = [1] * max(map(len, shapes.values()))
+    for shape in shapes.values():
+        for dim, size in enumerate(shape, len(result) - len(shape)):
+            if result[dim] == 1:
+                result[dim] = size
+            elif size != 1 and size != result[dim]:
+                listed = " and ".join(f"`{name}` {list(sizes)}" for name, sizes in shapes.items())
+                raise ArgumentValueError(f"the shapes of {listed} do not broadcast together")
+    return tuple(result)
+
+
+def require_broadcast(name: str, shape: Sequence[int], target: Sequence[int]) -> None:
+    if broadcast_shape(**{name: shape, "result": target}) != tuple(target):
+        raise ArgumentValueError(
+            f"`{name}` has shape {list(shape)}, which does not broadcast to {list(target)}"
+        )
+
+
+def require_floating(name: str, tensor: torch.Tensor) -> None:
+    if not tensor.is_floating_point():
+        raise ArgumentTypeError(f"`{name}` must have a floating-point dtype, not {tensor.dtype}")
+
+
+def require_rows(name: str, tensor: torch.Tensor) -> None:
+    require_floating(name, tensor)
+    if tensor.dim() == 0:
+        raise ArgumentValueError(f"`{name}` must have at least one dimension")

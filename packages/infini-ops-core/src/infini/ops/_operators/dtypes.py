@@ -1,0 +1,38 @@
+"""Dtype rules that references and slot 8 share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+# Torch 2.3 added these unsigned types, with almost no kernels.
+SIGNED_TWINS: dict[torch.dtype, torch.dtype] = {
+    getattr(torch, f"uint{bits}"): getattr(torch, f"int{bits}")
+    for bits in (16, 32, 64)
+    if hasattr(torch, f"uint{bits}")
+}
+
+
+def is_integral(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex)
+
+
+def compute_dtype(dtype: torch.dtype) -> torch.dtype:
+    if dtype.is_floating_point and dtype.itemsize < 4:
+        return torch.float32
+    if dtype.is_complex and dtype.itemsize < 8:
+        return torch.complex64
+    return dtype
+
+
+def widen(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(compute_dtype(tensor.dtype))
+
+
+def as_signed(value: Any, dtype: torch.dtype) -> Any:
+    """The bits of `value` as `dtype`, in its signed twin, whose arithmetic wraps alike."""
+    if isinstance(value, torch.Tensor):
+        return value.to(dtype).view(SIGNED_TWINS[dtype])
+    half = 1 << (dtype.itemsize * 8 - 1)
+    return (int(value) + half) % (2 * half) - half

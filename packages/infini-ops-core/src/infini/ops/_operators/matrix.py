@@ -1,0 +1,279 @@
+"""The matrix operators. Each is `alpha * a @ b + beta * c` under other names."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from infini.ops._errors import ArgumentTypeError, ArgumentValueError
+from infini.ops._operators.binding import number_type
+from infini.ops._operators.checking import broadcast_shape, require_broadcast
+from infini.ops._operators.declaration import (
+    Accuracy,
+    Declaration,
+    Kind,
+    Make,
+    Parameter,
+    Result,
+    ShortForm,
+    output,
+)
+from infini.ops._operators.dtypes import widen
+from infini.ops._operators.sizes import bucket
+
+
+class Terms(NamedTuple):
+    a: Tensor
+    b: Tensor
+    c: Tensor | None = None
+    alpha: Any = 1
+    beta: Any = 1
+
+
+def _gemm_terms(
+    a: Tensor, b: Tensor, c: Tensor | None, alpha: Any, beta: Any, trans_a: bool, trans_b: bool
+) -> Terms:
+    return Terms(a.mT if trans_a else a, b.mT if trans_b else b, c, alpha, beta)
+
+
+# From each operator's canonical arguments, less its output.
+TERMS: dict[str, Callable[..., Terms]] = {
+    "gemm": _gemm_terms,
+    "matmul": Terms,
+    "mm": Terms,
+    "bmm": Terms,
+    "addmm": lambda input, mat1, mat2, beta, alpha: Terms(mat1, mat2, input, alpha, beta),
+    "linear": lambda input, weight, bias: Terms(
+        input, weight.mT if weight.dim() > 1 else weight, bias
+    ),
+}
+
+
+def _infer(terms: Terms, names: tuple[str, ...]) -> tuple[Result]:
+    a, b, c = terms[:3]
+    for name, tensor in zip(names[1:], (b, c), strict=False):
+        if tensor is not None and tensor.dtype != a.dtype:
+            raise ArgumentTypeError(
+                f"`{names[0]}` has dtype {a.dtype}, but `{name}` has {tensor.dtype}; cast one"
+            )
+    if complex in (number_type(terms.alpha), number_type(terms.beta)) and not a.is_complex():
+        raise ArgumentTypeError("`alpha` and `beta` can be complex only for complex tensors")
+    depth = b.shape[-2] if b.dim() > 1 else b.shape[0]
+    if a.shape[-1] != depth:
+        raise ArgumentValueError(
+            f"the inner sizes differ: `{names[0]}` is multiplied as shape {list(a.shape)} and "
+            f"`{names[1]}` as shape {list(b.shape)}"
+        )
+    batch = broadcast_shape(**{names[0]: a.shape[:-2], names[1]: b.shape[:-2]})
+    shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.dim() > 1 else ()))
+    if c is not None:
+        require_broadcast(names[2], c.shape, shape)
+    return (Result(shape, a.dtype),)
+
+
+def _reference(terms: Terms) -> tuple[Tensor]:
+    a, b, c, alpha, beta = terms
+    if not (a.is_floating_point() or a.is_complex()):
+        alpha, beta = int(alpha), int(beta)
+    result = torch.matmul(widen(a), widen(b)).mul_(alpha)
+    return (result if c is None or beta == 0 else result.add_(widen(c), alpha=beta),)
+
+
+def _sizes(terms: Terms, out: Tensor, has_weight: bool) -> dict[str, object]:
+    a, b = terms.a, terms.b
+    n, k = b.shape[-1] if b.dim() > 1 else 1, a.shape[-1]
+    if b.dim() > 2:
+        batch = math.prod(out.shape[: -2 if a.dim() > 1 else -1])
+        m = a.shape[-2] if a.dim() > 1 else 1
+        return {"batch": bucket(batch), "m": bucket(m), "n": bucket(n), "k": bucket(k)}
+
+    def fixed(size: int) -> object:
+        # An odd size in a plain product is more likely a growing sequence than a weight's.
+        return size if has_weight or size % 64 == 0 else f"~{bucket(size)}"
+
+    return {"m": bucket(math.prod(a.shape[:-1])), "n": fixed(n), "k": fixed(k)}
+
+
+def _declare(
+    name: str,
+    summary: str,
+    parameters: tuple[Parameter, ...],
+    names: tuple[str, ...],
+    ranks: tuple[int, float],
+    samples: Callable[[Make], Iterator[dict[str, Any]]],
+    short_forms: tuple[ShortForm, ...] = (),
+) -> Declaration:
+    """`names` are those of `a`, `b` and `c`; `ranks` bound the first two's dimensions."""
+    positions = [[parameter.name for parameter in parameters].index(n) for n in names[:2]]
+
+    def terms_of(arguments: tuple[Any, ...]) -> Terms:
+        return TERMS[name](*arguments[:-1])
+
+    def infer(*arguments: Any) -> tuple[Result]:
+        least, most = ranks
+        wanted = f"{least}" if least == most else f"at least {least}"
+        for position in positions:
+            if not least <= arguments[position].dim() <= most:
+                raise ArgumentValueError(
+                    f"`{parameters[position].name}` must have {wanted} dimensions, but has "
+                    f"shape {list(arguments[position].shape)}"
+                )
+        terms = terms_of(arguments)
+        if name == "bmm" and terms.a.shape[0] != terms.b.shape[0]:
+            raise ArgumentValueError(
+                "`input` and `mat2` have different batch sizes; use `matmul` to broadcast"
+            )
+        return _infer(terms, names)
+
+    return Declaration(
+        name,
+        summary,
+        parameters,
+        infer=infer,
+        reference=lambda *arguments: _reference(terms_of(arguments)),
+        sizes=lambda *arguments: _sizes(terms_of(arguments), arguments[-1], name == "linear"),
+        flops=lambda *arguments: 2 * arguments[-1].numel() * terms_of(arguments).a.shape[-1],
+        accuracy=Accuracy.PRODUCT,
+        samples=samples,
+        short_forms=short_forms,
+    )
+
+
+def _gemm_samples(make: Make) -> Iterator[dict[str, Any]]:
+    yield {"a": make(13, 7), "b": make(7, 5)}
+    yield {"a": make(64, 40), "b": make(72, 64), "trans_a": True, "trans_b": 1, "alpha": 0.5}
+    yield {"a": make(40, 64), "b": make(64, 72), "c": make(40, 72), "alpha": 2, "beta": -0.5}
+    yield {"a": make(40, 64), "b": make(64, 72), "c": make(72)}
+    yield {"a": make(3, 8, 16), "b": make(3, 16, 24), "c": make(8, 1), "beta": 2}
+    yield {"a": make(5, 0), "b": make(0, 8), "c": make(5, 8), "beta": 3}
+
+
+def _matmul_samples(make: Make) -> Iterator[dict[str, Any]]:
+    for a, b in (
+        ((9,), (9,)),
+        ((16,), (3, 16, 8)),
+        ((3, 5, 16), (16,)),
+        ((2, 3, 8, 16), (16, 24)),
+        ((8, 16), (3, 16, 24)),
+        ((2, 1, 5, 7), (3, 7, 4)),
+    ):
+        yield {"input": make(*a), "other": make(*b)}
+
+
+def _mm_samples(*batch: int) -> Callable[[Make], Iterator[dict[str, Any]]]:
+    def samples(make: Make) -> Iterator[dict[str, Any]]:
+        for m, n, k in ((13, 5, 7), (1, 64, 128), (40, 1, 16), (8, 8, 1), (72, 40, 264), (3, 4, 0)):
+            yield {"input": make(*batch, m, k), "mat2": make(*batch, k, n)}
+
+    return samples
+
+
+def _addmm_samples(make: Make) -> Iterator[dict[str, Any]]:
+    for shape in ((40, 72), (72,), (40, 1), ()):
+        for scales in ({}, {"beta": 0.5, "alpha": -2}):
+            yield {"input": make(*shape), "mat1": make(40, 64), "mat2": make(64, 72), **scales}
+
+
+def _linear_samples(make: Make) -> Iterator[dict[str, Any]]:
+    for shape in ((64,), (1, 64), (3, 11, 64)):
+        yield {"input": make(*shape), "weight": make(72, 64)}
+        yield {"input": make(*shape), "weight": make(72, 64), "bias": make(72)}
+    yield {"input": make(13, 7), "weight": make(5, 7), "bias": make(5)}
+    yield {"input": make(13, 7), "weight": make(1, 7), "bias": make(1)}
+    yield {"input": make(3, 8, 16), "weight": make(3, 24, 16), "bias": make(24)}
+    yield {"input": make(4, 0), "weight": make(8, 0), "bias": make(8)}
+
+
+def _scale(name: str, none_is_default: bool = False) -> Parameter:
+    trials = (1, 2.5, 0) if name == "beta" else (1, 3.5)
+    return Parameter(name, Kind.NUMBER, 1, none_is_default, trials=trials)
+
+
+_TRANSPOSES = ("trans_a", "trans_b")
+_INPUT = Parameter("input")
+
+DECLARATIONS = (
+    _declare(
+        "gemm",
+        "`alpha * a @ b + beta * c`, also batched; with `beta=0`, `c` is not read",
+        (
+            Parameter("a"),
+            Parameter("b", is_weight=True),
+            Parameter("c", default=None, in_place=True),
+            _scale("alpha", none_is_default=True),
+            _scale("beta", none_is_default=True),
+            *(Parameter(name, Kind.FLAG, False, none_is_default=True) for name in _TRANSPOSES),
+            output("y"),
+        ),
+        ("a", "b", "c"),
+        (2, math.inf),
+        _gemm_samples,
+        (
+            ShortForm(("a", "b", "y")),
+            ShortForm(("a", "b", "alpha", "beta", *_TRANSPOSES, "y"), aliases={"c": "y"}),
+        ),
+    ),
+    _declare(
+        "matmul",
+        "`input @ other`",
+        (_INPUT, Parameter("other", is_weight=True), output()),
+        ("input", "other"),
+        (1, math.inf),
+        _matmul_samples,
+        (
+            ShortForm(
+                ("input", "other", "out", *_TRANSPOSES),
+                transposes={"input": ("trans_a", True), "other": ("trans_b", True)},
+            ),
+        ),
+    ),
+    _declare(
+        "mm",
+        "`input @ mat2` for matrices",
+        (_INPUT, Parameter("mat2", is_weight=True), output()),
+        ("input", "mat2"),
+        (2, 2),
+        _mm_samples(),
+    ),
+    _declare(
+        "bmm",
+        "`input @ mat2` for equal batches of matrices",
+        (_INPUT, Parameter("mat2"), output()),
+        ("input", "mat2"),
+        (3, 3),
+        _mm_samples(3),
+    ),
+    _declare(
+        "addmm",
+        "`beta * input + alpha * mat1 @ mat2`; with `beta=0`, `input` is not read",
+        (
+            Parameter("input", in_place=True),
+            Parameter("mat1"),
+            Parameter("mat2", is_weight=True),
+            _scale("beta"),
+            _scale("alpha"),
+            output(),
+        ),
+        ("mat1", "mat2", "input"),
+        (2, 2),
+        _addmm_samples,
+    ),
+    _declare(
+        "linear",
+        "`input @ weight.mT + bias`",
+        (_INPUT, Parameter("weight", is_weight=True), Parameter("bias", default=None), output()),
+        ("input", "weight", "bias"),
+        (1, math.inf),
+        _linear_samples,
+        (
+            ShortForm(
+                ("input", "weight", "bias", *_TRANSPOSES, "out"),
+                transposes={"input": ("trans_a", True), "weight": ("trans_b", False)},
+            ),
+        ),
+    ),
+)

@@ -1,0 +1,64 @@
+"""The one place that reads the environment. Values are read when a plan is built."""
+
+from __future__ import annotations
+
+import functools
+import os
+from pathlib import Path
+
+from infini.ops._errors import ArgumentValueError
+
+TUNING_MODES = ("online", "frozen", "off")
+_SWITCH_WORDS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
+
+
+def _read(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def _refuse(name: str, expected: str) -> ArgumentValueError:
+    return ArgumentValueError(f"`{name}` is {os.environ[name]!r}; set it to {expected}")
+
+
+def _count(name: str, least: int) -> int | None:
+    text = _read(name)
+    if not text:
+        return None
+    if not text.isdecimal() or int(text) < least:
+        raise _refuse(name, f"a whole number of at least {least}")
+    return int(text)
+
+
+def tuning_mode() -> str:
+    mode = _read("INFINI_OPS_TUNING").lower() or "online"
+    if mode not in TUNING_MODES:
+        raise _refuse("INFINI_OPS_TUNING", "`online`, `frozen` or `off`")
+    return mode
+
+
+def tuning_path() -> Path:
+    return _resolve_path(_read("INFINI_OPS_TUNING_PATH"))
+
+
+@functools.cache
+def _resolve_path(setting: str) -> Path:
+    """Cached, so that a relative path does not follow the working directory."""
+    import platformdirs
+
+    path = setting or platformdirs.user_cache_path("infini-ops") / "tuning.json"
+    return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def tuning_warmup() -> int | None:
+    return _count("INFINI_OPS_TUNING_WARMUP", 0)
+
+
+def tuning_repeat() -> int | None:
+    return _count("INFINI_OPS_TUNING_REPEAT", 1)
+
+
+def trace_calls() -> bool:
+    word = _read("INFINI_OPS_TRACE_CALLS").lower() or "0"
+    if word not in _SWITCH_WORDS:
+        raise _refuse("INFINI_OPS_TRACE_CALLS", "`1` or `0`")
+    return _SWITCH_WORDS[word]

@@ -1,0 +1,91 @@
+"""Torch's state, as the native module reads it. Differences between versions end here.
+
+These are torch's C functions rather than their Python wrappers: they run on every call.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+from torch.utils._device import DeviceContext
+
+__all__ = ["DeviceContext", "Parameter", "Tensor"]
+
+_C: Any = torch._C
+
+interception_probes = (
+    _C._len_torch_dispatch_stack,
+    _C._is_tracing,
+    _C._are_functorch_transforms_active,
+)
+forward_ad_globals = vars(torch.autograd.forward_ad)
+function_mode_count = _C._len_torch_function_stack
+pop_function_mode = _C._pop_torch_function_stack
+push_function_mode = _C._push_on_torch_function_stack
+is_grad_enabled = torch.is_grad_enabled
+is_inference_mode = torch.is_inference_mode_enabled
+is_deterministic = _C._get_deterministic_algorithms
+is_any_autocast_enabled = _C._is_any_autocast_enabled
+without_autocast = _C._DisableAutocast
+increment_version = _C._increment_version
+
+
+def _increment_takes_tuple() -> bool:
+    try:
+        increment_version(())
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
+increment_takes_tuple = _increment_takes_tuple()
+
+# Reading `allow_tf32` raises once `fp32_precision` has been set, but not the other way round.
+tf32_setting: Callable[[], object] = (
+    functools.partial(_C._get_fp32_precision_getter, "cuda", "matmul")
+    if hasattr(_C, "_get_fp32_precision_getter")
+    else _C._get_cublas_allow_tf32
+)
+
+
+def allows_tf32() -> bool:
+    return tf32_setting() in (True, "tf32")
+
+
+class _DtypeCodes(dict[torch.dtype, tuple[int, int]]):
+    """DLPack's type code and bit count."""
+
+    def __missing__(self, dtype: torch.dtype) -> tuple[int, int]:
+        name = str(dtype).removeprefix("torch.")
+        families = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
+        eight_bit_floats = {"e4m3fn": 10, "e4m3fnuz": 11, "e5m2": 12, "e5m2fnuz": 13, "e8m0fnu": 14}
+        if name.startswith("float8_"):
+            code = eight_bit_floats[name.removeprefix("float8_")]
+        else:
+            code = families[name.rstrip("0123456789")]
+        self[dtype] = (code, dtype.itemsize * 8)
+        return self[dtype]
+
+
+class _DeviceCodes(dict[torch.device, tuple[int, int]]):
+    """DLPack's device type and index. Types that it lacks get codes of our own."""
+
+    def __init__(self) -> None:
+        self._types = {"cpu": 1, "cuda": 10 if torch.version.hip else 2, "mps": 8, "xpu": 14}
+
+    def __missing__(self, device: torch.device) -> tuple[int, int]:
+        if device.type == _C._get_privateuse1_backend_name():
+            code = 12
+        else:
+            code = self._types.setdefault(device.type, 1000 + len(self._types))
+        self[device] = (code, device.index or 0)
+        return self[device]
+
+
+dtype_codes = _DtypeCodes()
+device_codes = _DeviceCodes()

@@ -1,0 +1,27 @@
+"""What a backend imports."""
+
+from infini.ops._native import Library
+from infini.ops.plugin._call import Call
+from infini.ops.plugin._hooks import hookimpl
+from infini.ops.plugin._records import Backend, Implementation
+from infini.ops.plugin._registry import register
+from infini.ops.plugin._runtime import Runtime
+
+
+def get_include() -> str:
+    """The folder that holds `infini_ops_abi.h`."""
+    from pathlib import Path
+
+    return str(Path(__file__).parent.parent / "include")
+
+
+__all__ = [
+    "Backend",
+    "Call",
+    "Implementation",
+    "Library",
+    "Runtime",
+    "get_include",
+    "hookimpl",
+    "register",
+]

@@ -1,0 +1,96 @@
+"""A checked call, as implementations see it while a plan is built."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from infini.ops import _native, _torch_probes
+from infini.ops._config import Config
+from infini.ops._errors import ArgumentValueError
+from infini.ops._operators.accuracy import tolerance
+from infini.ops._operators.checking import allocate, check
+from infini.ops._operators.declaration import Accuracy, Declaration
+
+# A plan is rebuilt once the probe returns anything else.
+Guard = tuple[Callable[[], object], object]
+
+
+class Call:
+    """One call's arguments: `call["input"]`, or `call.arguments` in canonical order.
+
+    A decision based on it is reused for every call with the same shapes, strides, dtypes,
+    alignment and attributes. So it must not depend on the tensors' contents, on whether they
+    alias, or on the values of numbers such as `alpha`.
+    """
+
+    operator: str
+    arguments: tuple[Any, ...]  # Omitted outputs are allocated.
+    device: torch.device
+    allow_tf32: bool
+    deterministic: bool
+    extension: Mapping[str, Any] | None
+
+    def __init__(self, declaration: Declaration, values: Sequence[Any], config: Config) -> None:
+        self._declaration = declaration
+        self.operator = declaration.name
+        self.device, self._results = check(declaration, values)
+        self.deterministic = _torch_probes.is_deterministic()
+        self.extension = config.extension
+
+        arguments = list(values[: len(declaration.canonical)])
+        self._omitted: list[int] = []
+        for position, result in zip(declaration.output_positions, self._results, strict=True):
+            if arguments[position] is None:
+                arguments[position] = allocate(result, self.device)
+                self._omitted.append(position)
+            elif _native.overlaps_itself(arguments[position]):
+                raise ArgumentValueError(
+                    f"`{self.operator}`: `{declaration.parameters[position].name}` overlaps itself "
+                    "in memory, as an expanded tensor does; pass a contiguous one"
+                )
+        self.arguments = tuple(arguments)
+
+        self._guards: list[Guard] = []
+        self.allow_tf32 = False
+        dtype = self._results[0].dtype
+        if (
+            declaration.accuracy is Accuracy.PRODUCT
+            and dtype in (torch.float32, torch.complex64)
+            and self.device.type != "cpu"
+        ):
+            self._guards.append((_torch_probes.tf32_setting, _torch_probes.tf32_setting()))
+            self.allow_tf32 = _torch_probes.allows_tf32()
+        inputs = {t.dtype for p, t in declaration.tensors(values) if not p.is_output}
+        if dtype not in inputs:  # Integers may have been promoted to the default dtype.
+            self._guards.append((torch.get_default_dtype, torch.get_default_dtype()))
+
+    def __getitem__(self, name: str) -> Any:
+        for parameter, value in zip(self._declaration.canonical, self.arguments, strict=True):
+            if parameter.name == name:
+                return value
+        raise KeyError(f"`{self.operator}` has no parameter `{name}`")
+
+    def _with(self, arguments: Sequence[Any]) -> Call:
+        """The same call on other tensors of the same layouts, with every output given."""
+        twin = copy.copy(self)
+        twin.arguments, twin._omitted, twin._guards = tuple(arguments), [], []
+        return twin
+
+    @property
+    def _outputs(self) -> list[torch.Tensor]:
+        return [self.arguments[position] for position in self._declaration.output_positions]
+
+    @property
+    def _is_empty(self) -> bool:
+        return all(output.numel() == 0 for output in self._outputs)
+
+    @property
+    def _tolerances(self) -> list[float]:
+        return [
+            tolerance(self._declaration.accuracy, result.dtype, output.dtype, tf32=self.allow_tf32)
+            for result, output in zip(self._results, self._outputs, strict=True)
+        ]

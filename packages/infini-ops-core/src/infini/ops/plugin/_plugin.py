@@ -1,0 +1,80 @@
+"""One backend module, kept at arm's length: whatever it raises becomes its status."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import pluggy
+import torch
+
+from infini.ops._errors import describe
+from infini.ops.plugin import _hooks
+from infini.ops.plugin._records import API_VERSION, Backend, Implementation
+
+_FAILURES = (Exception, SystemExit)
+
+
+class Plugin:
+    def __init__(self, name: str, version: str, load: Callable[[], object]) -> None:
+        """`name` and `version` stand in until the module has given its own."""
+        self.name, self.version = name, version
+        self.module: object = None
+        self.backend: Backend | None = None
+        self.failure: str | None = None
+        # Its own manager: a shared one stops at the first plugin that raises.
+        self._manager = pluggy.PluginManager(_hooks.PROJECT)
+        self._manager.add_hookspecs(_hooks)
+        self._attempt("could not be loaded", lambda: self._load(load))
+
+    def _load(self, load: Callable[[], object]) -> None:
+        self.module = load()
+        self._manager.register(self.module, self.name)
+        answers = self._manager.hook.infini_ops_backend()
+        if not answers or not isinstance(answers[0], Backend):
+            raise TypeError("it needs a `@hookimpl` `infini_ops_backend` that returns a `Backend`")
+        backend = answers[0]
+        self.name, self.version, self.backend = backend.name, backend.version, backend
+        if backend.api_version != API_VERSION:
+            self.failure = (
+                f"written for plugin API version {backend.api_version}, but this infini-ops-core "
+                f"has version {API_VERSION}; upgrade the older of the two"
+            )
+
+    def _attempt(self, problem: str, action: Callable[[], Any]) -> Any:
+        if self.failure is None:
+            try:
+                return action()
+            except _FAILURES as error:
+                self.failure = f"{problem}: {describe(error)}"
+        return None
+
+    @cached_property
+    def unavailable(self) -> str | None:
+        """The backend's own reason for not running here, which is no failure."""
+        if self.backend is None or self.backend.unavailable is None:
+            return None
+        reason = self._attempt("could not check its device", self.backend.unavailable)
+        return str(reason) if reason else None
+
+    def serves(self, device: torch.device) -> bool:
+        backend = self.backend
+        if backend is None or backend.device_type not in (None, device.type) or self.unavailable:
+            return False
+        owns = backend.owns
+        if owns and not self._attempt("could not check its device", lambda: owns(device)):
+            return False
+        return self.implementations is not None and self.failure is None
+
+    @cached_property
+    def implementations(self) -> list[Implementation] | None:
+        def collect() -> list[Implementation]:
+            answers = self._manager.hook.infini_ops_implementations()
+            found = [item for answer in answers for item in answer]
+            if not all(isinstance(item, Implementation) for item in found):
+                raise TypeError("`infini_ops_implementations` must return `Implementation` objects")
+            return found
+
+        found: list[Implementation] | None = self._attempt("could not load its kernels", collect)
+        return found

@@ -1,0 +1,89 @@
+"""What a backend says of itself and of its implementations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+
+from infini.ops._config import checked_index
+from infini.ops._errors import ArgumentTypeError
+from infini.ops._native import Library
+from infini.ops.plugin._call import Call
+from infini.ops.plugin._runtime import Runtime
+
+API_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A provider of implementations.
+
+    Args:
+        name: Unique among the installed backends.
+        version: Part of the environment that tuning results hold for.
+        device_type: A torch device type, or `None` for every device.
+        unavailable: Returns why the backend cannot run here, or `None`.
+        owns: Returns whether a device is this vendor's. Only a device's owner fills its slots 0
+            to 7, and a backend with `owns` serves no other device.
+        runtime: Replaces the default `Runtime` on the devices that it owns.
+        hardware_tested: Its slots have passed on real hardware, so they may serve unmeasured.
+        api_version: The version of this interface that it was written for.
+    """
+
+    name: str
+    version: str
+    device_type: str | None
+    _: KW_ONLY
+    unavailable: Callable[[], str | None] | None = None
+    owns: Callable[[torch.device], bool] | None = None
+    runtime: Runtime | None = None
+    hardware_tested: bool = False
+    api_version: int = 1
+
+    def __post_init__(self) -> None:
+        if not (self.name and isinstance(self.name, str) and isinstance(self.version, str)):
+            raise ArgumentTypeError("a backend's `name` and `version` must be strings")
+        if not isinstance(self.device_type, str | None):
+            raise ArgumentTypeError("a backend's `device_type` must be a string such as 'cpu'")
+
+
+@dataclass(frozen=True)
+class Implementation:
+    """One operator in one slot. Give exactly one of `run`, `prepare` and `library`.
+
+    Args:
+        operator: The operator's name.
+        index: The slot.
+        run: Takes every parameter of the canonical form, in order, and writes the outputs.
+        prepare: Returns a `run` for one plan and variant. It must keep no tensor of the call.
+        library: Prepares and runs the call through the C interface, with no Python.
+        name: Identifies it in the tuning file. The default is made from the slot.
+        declines: Returns why it cannot serve a call, or `None`.
+        variants: Returns the names, beside `""`, that `prepare` should be timed with.
+        synchronizes: It waits for the device, so it cannot be captured in a graph.
+        schema_version: The version of the operator's parameters that it was written for.
+    """
+
+    operator: str
+    index: int
+    run: Callable[..., Any] | None = None
+    _: KW_ONLY
+    prepare: Callable[[Call, str], Callable[..., Any]] | None = None
+    library: Library | None = None
+    name: str = ""
+    declines: Callable[[Call], str | None] | None = None
+    variants: Callable[[Call], Iterable[str]] | None = None
+    synchronizes: bool = False
+    schema_version: int = 1
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "index", checked_index(self.index))
+        object.__setattr__(self, "name", str(self.name or f"slot{self.index}"))
+        if [self.run, self.prepare, self.library].count(None) != 2:
+            raise ArgumentTypeError(
+                f"`{self.operator}`: an implementation needs exactly one of `run`, `prepare` and "
+                "`library`"
+            )

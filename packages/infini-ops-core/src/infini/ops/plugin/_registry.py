@@ -1,0 +1,133 @@
+"""Finds the installed backends, on first use."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.metadata
+import os
+import threading
+import warnings
+from collections.abc import Sequence
+
+import torch
+
+from infini.ops import _native
+from infini.ops._errors import ArgumentValueError
+from infini.ops.plugin._platform import Platform
+from infini.ops.plugin._plugin import Plugin
+
+ENTRY_POINT_GROUP = "infini_ops.backends"
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.built_in: Sequence[str] = ()  # Module names.
+        self._plugins: list[Plugin] | None = None
+        self._platforms: dict[torch.device, Platform] = {}
+        self._warned: set[Plugin] = set()
+        self._renew_lock()
+        os.register_at_fork(after_in_child=self._renew_lock)
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.RLock()
+
+    def plugins(self) -> list[Plugin]:
+        """The built-in ones, then the rest by name."""
+        with self._lock:
+            if self._plugins is None:
+                # Set first: a backend's import may call `register`.
+                self._plugins = [
+                    Plugin(name, "", functools.partial(importlib.import_module, name))
+                    for name in self.built_in
+                ]
+                points = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
+                for point in sorted(points, key=lambda point: point.name):
+                    version = point.dist.version if point.dist else ""
+                    self._add(Plugin(point.name, version, point.load))
+            return self._plugins
+
+    def _add(self, plugin: Plugin) -> None:
+        plugins = self.plugins()
+        if plugin.module is not None and any(p.module is plugin.module for p in plugins):
+            return
+        if not plugin.failure and any(p.name == plugin.name and not p.failure for p in plugins):
+            plugin.failure = f"another backend is already named `{plugin.name}`"
+        fixed = len(self.built_in)
+        plugins[fixed:] = sorted([*plugins[fixed:], plugin], key=lambda plugin: plugin.name)
+        self._invalidate()
+
+    def _invalidate(self) -> None:
+        self._platforms = {}
+        _native.drop_all_plans()
+
+    def register(self, module: object) -> None:
+        with self._lock:
+            plugin = Plugin(getattr(module, "__name__", type(module).__name__), "", lambda: module)
+            if plugin.failure is None:
+                self._add(plugin)
+            if plugin.failure is not None:
+                self._plugins = [other for other in self.plugins() if other is not plugin]
+                raise ArgumentValueError(f"backend `{plugin.name}` {plugin.failure}")
+
+    def unregister(self, module: object) -> None:
+        with self._lock:
+            self._plugins = [plugin for plugin in self.plugins() if plugin.module is not module]
+            self._invalidate()
+
+    def platform(self, device: torch.device, warn: bool = True) -> Platform:
+        if platform := self._platforms.get(device):
+            return platform
+        with self._lock:
+            plugins = self.plugins()
+            if device not in self._platforms:
+                platform = Platform(device, plugins)
+                self._platforms[device] = platform
+            platform = self._platforms[device]
+            for plugin in plugins if warn else ():
+                if plugin.failure and plugin not in self._warned:
+                    self._warned.add(plugin)
+                    warnings.warn(
+                        f"infini-ops skips backend `{plugin.name}`: {plugin.failure}",
+                        RuntimeWarning,
+                        stacklevel=2,
+                    )
+            return platform
+
+    def find_platform(self, name: str | torch.device) -> Platform | None:
+        """By torch device or by its owner's name; `None` if there is no such device here."""
+        text = str(name).lower()
+        for plugin in self.plugins():
+            backend = plugin.backend
+            if backend and backend.name.lower() == text and backend.device_type not in (None, text):
+                served = filter(plugin.serves, devices_of(backend.device_type))
+                return next(map(self.platform, served), None)
+        device_type, _, index = text.partition(":")
+        for device in devices_of(device_type):
+            if index in ("", str(device.index or 0)):
+                return self.platform(device)
+        return None
+
+
+def devices_of(device_type: str | None) -> list[torch.device]:
+    """The devices of that type that torch can use."""
+    if device_type in (None, "cpu"):
+        return [torch.device("cpu")]
+    assert device_type is not None
+    try:
+        torch.device(device_type)
+    except RuntimeError:
+        return []
+    module = getattr(torch, device_type, None)
+    if module is None or not getattr(module, "is_available", bool)():
+        return []
+    count = getattr(module, "device_count", lambda: 1)()
+    return [torch.device(device_type, index) for index in range(count)]
+
+
+REGISTRY = Registry()
+
+
+def register(module: object) -> None:
+    """Adds a backend without packaging it. `module` holds the hooks."""
+    REGISTRY.register(module)

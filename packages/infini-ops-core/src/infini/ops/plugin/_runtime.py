@@ -1,0 +1,163 @@
+"""How the core talks to a device: its identity, streams, timer and memory."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import numbers
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from infini.ops._errors import ArgumentTypeError, ArgumentValueError
+
+
+def device_module(device: torch.device) -> Any:
+    """`torch.cuda` or its like; `None` for the CPU and for a device without one."""
+    return None if device.type == "cpu" else getattr(torch, device.type, None)
+
+
+class Runtime:
+    """Works for any device whose torch module follows `torch.cuda`. Override what differs."""
+
+    def identity(self, device: torch.device) -> Mapping[str, str]:
+        """Whatever, when it changes, makes earlier timings worthless."""
+        name = getattr(device_module(device), "get_device_name", None)
+        return {"device": name(device.index) if name else device.type}
+
+    def is_capturing(self, device: torch.device) -> bool:
+        """Whether the current stream is being captured into a graph."""
+        probe = getattr(device_module(device), "is_current_stream_capturing", None)
+        return bool(probe and probe())
+
+    def stream_handle(self, device: torch.device, stream: Any) -> int:
+        """The raw handle of a torch stream."""
+        attribute = f"{device.type}_stream"
+        if not hasattr(stream, attribute):  # A plain `torch.Stream`.
+            stream = device_module(device).Stream(
+                stream_id=stream.stream_id,
+                device_index=stream.device_index,
+                device_type=stream.device_type,
+            )
+        return int(getattr(stream, attribute if hasattr(stream, attribute) else "native_handle"))
+
+    @contextlib.contextmanager
+    def use(self, device: torch.device, stream: int | None) -> Iterator[None]:
+        """Makes the device current, and the stream with that raw handle if one is given."""
+        module = device_module(device)
+        with contextlib.ExitStack() as stack:
+            if hasattr(module, "device"):
+                stack.enter_context(module.device(device.index))
+            if stream is not None and hasattr(module, "ExternalStream"):
+                wrapped = (
+                    module.ExternalStream(stream, device)
+                    if stream
+                    else module.default_stream(device)
+                )
+                stack.enter_context(module.stream(wrapped))
+            elif stream is not None and hasattr(module, "default_stream"):
+                if stream:
+                    raise ArgumentValueError(
+                        f"torch cannot switch to a raw {device.type} stream; make `stream` the "
+                        "current stream instead"
+                    )
+                stack.enter_context(module.stream(module.default_stream(device)))
+            yield
+
+    def measuring(self, device: torch.device) -> contextlib.AbstractContextManager[object]:
+        """Surrounds each tuning."""
+        return contextlib.nullcontext()
+
+    def time(self, device: torch.device, work: Callable[[], object]) -> float:
+        """Seconds from the start of `work` on the current stream until it is done."""
+        module = device_module(device)
+        if hasattr(module, "Event"):
+            start, end = module.Event(enable_timing=True), module.Event(enable_timing=True)
+            start.record()
+            work()
+            end.record()
+            end.synchronize()
+            return float(start.elapsed_time(end)) / 1e3
+        synchronize = getattr(module, "synchronize", lambda: None)
+        synchronize()
+        started = time.perf_counter()
+        work()
+        synchronize()
+        return time.perf_counter() - started
+
+    def has_memory(self, device: torch.device, size: int) -> bool:
+        """Whether that many bytes can be allocated; true if there is no telling."""
+        module = device_module(device)
+        if not hasattr(module, "mem_get_info"):
+            return True
+        free = module.mem_get_info(device.index)[0]
+        if free < size:
+            free += module.memory_reserved(device.index) - module.memory_allocated(device.index)
+        return bool(free >= size)
+
+    def cache_bytes(self, device: torch.device) -> int:
+        """The size of the last-level cache."""
+        properties = getattr(device_module(device), "get_device_properties", lambda _: None)
+        return int(getattr(properties(device.index), "L2_cache_size", 32 << 20))
+
+
+class Placement:
+    """A runtime bound to one device, with the quickest hooks that torch has for each call."""
+
+    def __init__(self, runtime: Runtime, device: torch.device) -> None:
+        self._runtime, self._device = runtime, device
+        module, native = device_module(device), torch._C
+        self.index = device.index or 0
+        self.use = functools.partial(runtime.use, device)
+        self.is_capturing = functools.partial(runtime.is_capturing, device)
+        self.current_stream = self.current_device = None
+        if hasattr(module, "current_stream"):
+            self.current_stream = getattr(
+                native,
+                f"_{device.type}_getCurrentRawStream",
+                lambda index: runtime.stream_handle(device, module.current_stream(index)),
+            )
+        if hasattr(module, "device") and hasattr(module, "current_device"):
+            self.current_device = getattr(
+                native, f"_{device.type}_getDevice", module.current_device
+            )
+        # Inductor's allocator skips torch's dispatcher. It uses the current device.
+        self.empty = getattr(
+            native._dynamo.guards,
+            f"_empty_strided_{device.type}",
+            lambda shape, strides, dtype: torch.empty_strided(
+                shape, strides, dtype=dtype, device=device
+            ),
+        )
+
+    def stream_handle(self, stream: Any) -> int:
+        if isinstance(stream, numbers.Integral) and not isinstance(stream, bool):
+            if not 0 <= int(stream) < 1 << 64:
+                raise ArgumentValueError(f"`stream` is {stream}, which is no stream's handle")
+            return int(stream)
+        if self._device.type == "cpu" and isinstance(stream, getattr(torch.cpu, "Stream", ())):
+            return 0
+        if not isinstance(stream, torch.Stream):
+            raise ArgumentTypeError(
+                f"`stream` must be a torch stream or a raw handle, not {type(stream).__name__}"
+            )
+        if (stream.device.type, stream.device.index or 0) != (self._device.type, self.index):
+            raise ArgumentValueError(
+                f"`stream` is on {stream.device}, but the tensors are on {self._device}"
+            )
+        if self.current_stream is None:
+            return 0
+        return self._runtime.stream_handle(self._device, stream)
+
+    def on(self, stream: Any) -> contextlib.AbstractContextManager[None]:
+        """`use`, for a call's `stream` keyword."""
+        handle = None if stream is None else self.stream_handle(stream)
+        if (self.current_device is None or self.current_device() == self.index) and (
+            handle is None
+            or self.current_stream is None
+            or self.current_stream(self.index) == handle
+        ):
+            return contextlib.nullcontext()
+        return self.use(handle)

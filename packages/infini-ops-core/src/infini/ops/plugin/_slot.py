@@ -1,0 +1,106 @@
+"""A filled slot, and the plans made from it."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from infini.ops import _native
+from infini.ops._errors import describe, raise_as_own
+from infini.ops.plugin._call import Call, Guard
+from infini.ops.plugin._records import Backend, Implementation
+from infini.ops.plugin._runtime import Placement
+
+TORCH_SLOT = 8
+
+# Below this, taking the GIL back could cost more than the call.
+_LONG_CALL_WORK = 1 << 17
+
+
+@dataclass(frozen=True)
+class Slot:
+    backend: Backend
+    implementation: Implementation
+
+    @property
+    def index(self) -> int:
+        return self.implementation.index
+
+    def prepare(self, call: Call, variant: str = "") -> Candidate | str:
+        """A string is the reason for declining. An implementation that raises declines."""
+        implementation = self.implementation
+        runner: Callable[..., Any] | _native.Kernel | str | None
+        try:
+            if implementation.declines and (reason := implementation.declines(call)):
+                return str(reason)
+            if call._is_empty:
+                runner = None
+            elif implementation.library:
+                runner = implementation.library.prepare(call, self.index, variant)
+            elif implementation.prepare:
+                runner = implementation.prepare(call, variant)
+                if not callable(runner):
+                    return f"its `prepare` returned {runner!r}, which is not callable"
+            else:
+                runner = implementation.run
+        except Exception as error:
+            return f"raised {describe(error)}"
+        return runner if isinstance(runner, str) else Candidate(self, variant, runner)
+
+    def variants(self, call: Call) -> list[str]:
+        implementation = self.implementation
+        if implementation.variants:
+            return [str(name) for name in implementation.variants(call)]
+        if implementation.library:
+            return implementation.library.list_variants(call, self.index)
+        return []
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One variant of a slot, prepared for a call."""
+
+    slot: Slot
+    variant: str
+    runner: Callable[..., Any] | _native.Kernel | None  # `None`: there is nothing to write.
+
+    def plan(
+        self, call: Call, placement: Placement, guards: Sequence[Guard] = (), traced: bool = False
+    ) -> _native.Plan:
+        slot, declaration = self.slot, call._declaration
+        releases_gil = isinstance(self.runner, _native.Kernel) and (
+            slot.implementation.synchronizes
+            or (
+                call.device.type == "cpu"
+                and declaration.bytes_moved(call.arguments) + declaration.flops(*call.arguments)
+                >= _LONG_CALL_WORK
+            )
+        )
+        omitted = {position: call.arguments[position] for position in call._omitted}
+        return _native.Plan(
+            runner=self.runner,
+            count=len(call.arguments),
+            placement=placement,
+            outputs=[(i, tuple(t.shape), t.stride(), t.dtype) for i, t in omitted.items()],
+            guards=[*call._guards, *guards],
+            guards_read_stream=any(probe is placement.is_capturing for probe, _ in guards),
+            runs_in_torch=slot.index == TORCH_SLOT and self.runner is not None,
+            releases_gil=releases_gil,
+            translate_error=functools.partial(
+                raise_as_own, f"`{call.operator}` failed in slot {slot.index}"
+            ),
+            trace_line=self._trace_line(call) if traced else None,
+        )
+
+    def _trace_line(self, call: Call) -> str:
+        fields = {
+            "operator": call.operator,
+            "device": str(call.device),
+            "implementation": self.slot.index,
+            "backend": self.slot.backend.name,
+            "variant": self.variant,
+        }
+        return json.dumps(fields) + "\n"

@@ -1,0 +1,6 @@
+"""Reading and steering the tuner."""
+
+from infini.ops.tuning._manager import flush, mode, stats
+from infini.ops.tuning._queries import lookup, record
+
+__all__ = ["flush", "lookup", "mode", "record", "stats"]

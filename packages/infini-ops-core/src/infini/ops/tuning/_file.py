@@ -1,0 +1,86 @@
+"""The tuning file on disk, shared between processes."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import itertools
+import os
+import stat
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from infini.ops.tuning import _format
+from infini.ops.tuning._entry import Entries, merge
+
+LOCK_TIMEOUT = 10.0
+
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
+
+def read(path: Path) -> Entries:
+    """Takes no lock: writers replace the file whole. Only a missing file counts as empty."""
+    try:
+        status = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    if not stat.S_ISREG(status.st_mode):
+        raise _format.FormatError("it is not a regular file")
+    with path.open("rb") as file:
+        return _format.loads(file.read(_format.MAX_BYTES + 1))
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Raises `TimeoutError` after `LOCK_TIMEOUT`. Goes on unlocked where there are no locks."""
+    import filelock
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(filelock.FileLock(f"{path}.lock", timeout=LOCK_TIMEOUT))
+        except NotImplementedError:
+            pass
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+        yield
+
+
+def update(path: Path, additions: Entries, notify: Callable[[str], None]) -> Entries:
+    """Merges `additions` into the file, and returns all that it then holds."""
+    with locked(path):
+        try:
+            existing = read(path)
+        except _format.DamagedError:
+            existing = {}
+            _move_aside(path)
+        entries = merge(existing, additions)
+        data, dropped = _format.dumps(entries)
+        _replace(path, data)
+    for key in dropped:
+        del entries[key]
+    if dropped:
+        notify(
+            f"dropped its {len(dropped)} oldest entries to stay under {_format.MAX_BYTES >> 20} MiB"
+        )
+    return entries
+
+
+def _move_aside(path: Path) -> None:
+    names = (Path(f"{path}.damaged{number or ''}") for number in itertools.count())
+    path.rename(next(name for name in names if not name.exists()))
+
+
+def _replace(path: Path, data: bytes) -> None:
+    temporary = Path(f"{path}.{os.urandom(6).hex()}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        with contextlib.suppress(FileNotFoundError):
+            temporary.chmod(stat.S_IMODE(path.stat().st_mode))
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)

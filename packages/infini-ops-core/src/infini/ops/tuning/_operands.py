@@ -1,0 +1,113 @@
+"""Generated stand-ins for a call's tensors. The caller's own may hold zeros or NaN."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from infini.ops._operators.declaration import Kind
+from infini.ops._operators.dtypes import compute_dtype, is_integral
+from infini.ops.plugin._call import Call
+from infini.ops.tuning._signature import misalignment
+
+# Larger tensors repeat this many random values. A prime, so that no row repeats another soon.
+_PERIOD = 65537
+_WORD = 8
+
+
+def random_values(count: int, dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
+    """On the host, and away from zero, so that they can divide."""
+    draw: dict[str, Any] = {"generator": generator, "device": "cpu"}
+    if dtype is torch.bool:
+        return torch.randint(2, (count,), **draw).bool()
+    if is_integral(dtype):
+        values = torch.randint(1, 10, (count,), **draw)
+        if torch.iinfo(dtype).min < 0:
+            values *= 2 * torch.randint(2, (count,), **draw) - 1
+        return values.to(dtype)
+    values = torch.randn(count, dtype=compute_dtype(dtype), **draw)
+    return values.add_(values.sgn(), alpha=0.25).to(dtype)
+
+
+def span_bytes(tensor: torch.Tensor) -> int:
+    """From its first element to its last."""
+    if tensor.numel() == 0:
+        return 0
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.element_size()
+
+
+class Operands:
+    """Tensors with the call's shapes, strides, dtypes and alignment, from our own generator."""
+
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._inputs: list[tuple[torch.Tensor, torch.Tensor]] = []  # Buffer, repeated block.
+        self._generator = torch.Generator().manual_seed(0)
+        self._values = []
+        for parameter, value in zip(call._declaration.canonical, call.arguments, strict=True):
+            if parameter.kind is Kind.TENSORS:
+                value = tuple(self._stand_in(tensor, is_input=True) for tensor in value)
+            elif isinstance(value, torch.Tensor):
+                value = self._stand_in(value, is_input=not parameter.is_output)
+            self._values.append(value)
+        self.restore()
+        self._checksums = self._checksum()
+
+    def _stand_in(self, model: torch.Tensor, is_input: bool) -> torch.Tensor:
+        size = model.element_size()
+        offset = misalignment(model) // size
+        count = -(-(offset + max(span_bytes(model) // size, 1)) // _WORD) * _WORD
+        buffer = torch.empty(count, dtype=model.dtype, device=model.device)
+        if is_input:
+            block = random_values(min(count, _PERIOD), model.dtype, self._generator)
+            self._inputs.append((buffer, block.to(model.device)))
+        return buffer.as_strided(model.shape, model.stride(), offset)
+
+    def restore(self) -> None:
+        for buffer, block in self._inputs:
+            whole = len(buffer) // len(block) * len(block)
+            buffer[:whole].view(-1, len(block)).copy_(block)
+            if whole < len(buffer):
+                buffer[whole:].copy_(block[: len(buffer) - whole])
+
+    def _checksum(self) -> list[int]:
+        return [int(buffer.view(torch.int64).sum()) for buffer, _ in self._inputs]
+
+    def are_intact(self) -> bool:
+        return self._checksum() == self._checksums
+
+    def trials(self) -> list[tuple[Any, ...]]:
+        """The arguments once for each of the trial values of their numbers."""
+        parameters = self._call._declaration.canonical
+        varied = {
+            position: parameter.trials
+            for position, parameter in enumerate(parameters)
+            if parameter.trials and not isinstance(self._values[position], torch.Tensor)
+        }
+        trials = []
+        for trial in range(max(map(len, varied.values()), default=1)):
+            arguments = list(self._values)
+            for position, options in varied.items():
+                arguments[position] = type(arguments[position])(options[trial % len(options)])
+            trials.append(tuple(arguments))
+        return trials
+
+
+def with_cold_weights(call: Call, arguments: Sequence[Any], copies: int) -> list[tuple[Any, ...]]:
+    """`arguments`, then sets that differ from it in where their weights lie."""
+    sets = [tuple(arguments)]
+    for _ in range(copies - 1):
+        moved = list(arguments)
+        for position, parameter in enumerate(call._declaration.canonical):
+            if parameter.is_weight:
+                weight = arguments[position]
+                count = weight.storage_offset() + span_bytes(weight) // weight.element_size()
+                buffer = weight.as_strided((count,), (1,), 0).clone()
+                moved[position] = buffer.as_strided(
+                    weight.shape, weight.stride(), weight.storage_offset()
+                )
+        sets.append(tuple(moved))
+    return sets

@@ -1,0 +1,70 @@
+"""Reading and writing the stored choice for one call."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from infini.ops import _native
+from infini.ops._config import Config, checked_index, resolve_config
+from infini.ops._errors import ArgumentTypeError, ArgumentValueError
+from infini.ops._operators.binding import bind
+from infini.ops._operators.checking import check_storage
+from infini.ops.plugin._call import Call
+from infini.ops.plugin._registry import REGISTRY
+from infini.ops.tuning._entry import Entry
+from infini.ops.tuning._manager import key_of, resolve
+from infini.ops.tuning._store import current_store
+from infini.ops.tuning._tuner import name_of
+
+
+def describe_call(
+    operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Call, Config]:
+    """`operator` is an operator, its class, or an object of that class."""
+    declaration = getattr(getattr(operator, "_operator", operator), "_declaration", None)
+    if declaration is None:
+        raise ArgumentTypeError(f"expected an operator such as `infini.ops.add`, not {operator!r}")
+    values = bind(declaration, args, kwargs)
+    check_storage(declaration, values)
+    for parameter, tensor in declaration.tensors(values):
+        if tensor.is_meta or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise ArgumentValueError(
+                f"`{declaration.name}`: `{parameter.name}` has no memory of its own, so no "
+                "implementation is selected for it; pass a plain tensor"
+            )
+    config = resolve_config(
+        declaration.name, kwargs.get("config"), kwargs.get("implementation_index")
+    )
+    return Call(declaration, values, config), config
+
+
+def lookup(operator: Any, /, *args: Any, **kwargs: Any) -> int | None:
+    """The slot stored for `operator(*args, **kwargs)`, or `None`. Never measures."""
+    call, _ = describe_call(operator, args, kwargs)
+    platform = REGISTRY.platform(call.device)
+    entry = current_store().get(key_of(call, platform))
+    ranking = entry.ranking if entry else ()
+    return next((slot.index for slot, _ in resolve(ranking, call, platform)), None)
+
+
+def record(operator: Any, /, *args: Any, implementation_index: int, **kwargs: Any) -> None:
+    """Stores a slot as the choice for `operator(*args, **kwargs)`, unchecked and untimed."""
+    call, _ = describe_call(operator, args, kwargs)
+    platform = REGISTRY.platform(call.device)
+    chosen = name_of(platform.slot(call.operator, checked_index(implementation_index)))
+    key, store = key_of(call, platform), current_store()
+    old = store.get(key) or Entry(0, ())
+    leaders = [outcome for outcome in old.ranking if outcome[:2] == chosen[:2]] or [chosen]
+    store.put(
+        key,
+        Entry(
+            round(max(time.time(), old.recorded + 0.001), 3),
+            (*leaders, *(outcome for outcome in old.ranking if outcome[:2] != chosen[:2])),
+            tuple(outcome for outcome in old.rejected if outcome[:3] != leaders[0][:3]),
+        ),
+    )
+    _native.drop_plans(getattr(operator, "_operator", operator))

@@ -1,0 +1,102 @@
+"""Holds candidates to the operator's reference."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from infini.ops._errors import describe
+from infini.ops._native import Plan
+from infini.ops._operators.accuracy import mismatch
+from infini.ops._operators.dtypes import SIGNED_TWINS, is_integral
+from infini.ops.plugin._call import Call
+from infini.ops.tuning._operands import Operands
+from infini.ops.tuning._signature import misalignment
+
+Name = TypeVar("Name")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, (MemoryError, torch.cuda.OutOfMemoryError)):
+        return True
+    text = str(error).lower()
+    return isinstance(error, RuntimeError) and (
+        "out of memory" in text or "allocate memory" in text
+    )
+
+
+def find_faults(call: Call, operands: Operands, plans: Mapping[Name, Plan]) -> dict[Name, str]:
+    """Why each plan that is wrong is so."""
+    faults: dict[Name, str] = {}
+    for number, arguments in enumerate(operands.trials()):
+        trial = call._with(arguments)
+        expected = [
+            result.to(output.dtype)
+            for result, output in zip(
+                call._declaration.reference(*arguments), trial._outputs, strict=True
+            )
+        ]
+        for name, plan in plans.items():
+            if name in faults:
+                continue
+            fault = _check(plan, trial, expected, in_place=number == 0)
+            if not operands.are_intact():
+                operands.restore()
+                fault = fault or "it wrote to an input"
+            if fault:
+                faults[name] = fault
+    return faults
+
+
+def _check(plan: Plan, trial: Call, expected: Sequence[torch.Tensor], in_place: bool) -> str | None:
+    for output, result in zip(trial._outputs, expected, strict=True):
+        _poison(output, result)
+    fault = _run(plan, trial, trial.arguments, expected)
+    # The plan serves in-place calls too, whether or not this one is.
+    for arguments in _in_place_forms(trial) if in_place else ():
+        if fault is None and (fault := _run(plan, trial, arguments, expected)):
+            return f"in place, {fault}"
+    return fault
+
+
+def _run(
+    plan: Plan, trial: Call, arguments: tuple[Any, ...], expected: Sequence[torch.Tensor]
+) -> str | None:
+    try:
+        plan.repeat([arguments], 1)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        return f"raised {describe(error.__cause__ or error)}"
+    for output, result, tolerance in zip(trial._outputs, expected, trial._tolerances, strict=True):
+        if fault := mismatch(output, result, tolerance):
+            return fault
+    return None
+
+
+def _poison(output: torch.Tensor, expected: torch.Tensor) -> None:
+    if is_integral(output.dtype):
+        dtype = SIGNED_TWINS.get(output.dtype, output.dtype)
+        output.view(dtype).copy_(~expected.view(dtype))
+    else:
+        output.fill_(float("nan"))
+
+
+def _in_place_forms(trial: Call) -> Iterator[tuple[Any, ...]]:
+    """Loads each input that could be the output into it, and passes the output in its place."""
+
+    def layout(tensor: torch.Tensor) -> object:
+        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, misalignment(tensor)
+
+    output = trial._outputs[0]
+    for position, parameter in enumerate(trial._declaration.canonical):
+        value = trial.arguments[position]
+        if (
+            parameter.in_place
+            and isinstance(value, torch.Tensor)
+            and layout(value) == layout(output)
+        ):
+            output.copy_(value)
+            yield (*trial.arguments[:position], output, *trial.arguments[position + 1 :])

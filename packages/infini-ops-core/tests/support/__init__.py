@@ -1,0 +1,64 @@
+"""Helpers that the tests of every package share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+
+import infini.ops as ops
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+PRODUCTS = ("gemm", "matmul", "mm", "bmm", "addmm", "linear")
+GPU = pytest.mark.gpu
+DEVICES = ["cpu", pytest.param("cuda", marks=GPU)]
+
+
+def pinned(index):
+    return ops.Config(implementation_index=index, strict=True)
+
+
+@dataclass(frozen=True)
+class Target:
+    """A device, and either slot 8 or the vendor's slot for each operator."""
+
+    device: str
+    vendor: bool = False
+
+    def call(self, name, *args, **kwargs):
+        index = int(name in PRODUCTS) if self.vendor else 8
+        return getattr(ops, name)(*args, **kwargs, config=pinned(index))
+
+    def randn(self, *shape, dtype=torch.float32):
+        return torch.randn(shape, device=self.device).to(dtype)
+
+
+GPU_TARGETS = [
+    pytest.param(Target("cuda"), id="cuda-torch", marks=GPU),
+    pytest.param(Target("cuda", vendor=True), id="cuda-nvidia", marks=[GPU, pytest.mark.kernels]),
+]
+TARGETS = [pytest.param(Target("cpu"), id="cpu-torch"), *GPU_TARGETS]
+
+
+def run_python(code, *arguments, check=True, path=(), **environment):
+    """Runs `code` in a new interpreter that can import `support` and the folders in `path`."""
+    folders = [*path, Path(__file__).parent.parent, os.environ.get("PYTHONPATH", "")]
+    environment["PYTHONPATH"] = os.pathsep.join(str(folder) for folder in folders if folder)
+    finished = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=240,
+        check=False,
+    )
+    assert finished.returncode == 0 or not check, finished.stderr
+    return finished
+
+
+def run_cli(*arguments, **options):
+    return run_python("from infini.ops._cli import app; app()", *arguments, **options)

@@ -1,0 +1,51 @@
+import ctypes
+
+import pytest
+
+from infini.ops import _native, plugin
+from infini.ops.plugin import Implementation, Library
+from infini.ops.plugin._registry import REGISTRY
+from support import TARGETS
+from support.backends import NATIVE_SLOT, compile_native_backend, make_backend
+
+
+@pytest.fixture(params=TARGETS)
+def target(request):
+    return request.param
+
+
+@pytest.fixture(params=["dlpack", "attributes"])
+def route(request):
+    """Both ways of reading a tensor."""
+    wanted = request.param == "dlpack"
+    if _native.use_dlpack(wanted) != wanted:
+        pytest.skip("this torch has no DLPack exchange API")
+    yield
+    _native.use_dlpack(True)
+
+
+@pytest.fixture
+def install():
+    """Registers a made-up backend for one test."""
+    modules = []
+
+    def register(*args, **kwargs):
+        modules.append(make_backend(*args, **kwargs))
+        plugin.register(modules[-1])
+        return modules[-1]
+
+    yield register
+    for module in modules:
+        REGISTRY.unregister(module)
+
+
+@pytest.fixture(scope="session")
+def native_path(tmp_path_factory):
+    return compile_native_backend(tmp_path_factory.mktemp("native") / "libnative.so")
+
+
+@pytest.fixture
+def native(install, native_path):
+    """Puts the C backend in `NATIVE_SLOT`, and gives its test hooks."""
+    install("native", Implementation("add", NATIVE_SLOT, library=Library(str(native_path))))
+    return ctypes.CDLL(str(native_path))

@@ -1,0 +1,110 @@
+"""`infini-ops bench`."""
+
+import json
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from infini.ops._backends import pytorch
+from infini.ops._bench.model import Model, read_model
+from infini.ops._cli import app
+
+LLAMA = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 100,
+    "torch_dtype": "bfloat16",
+}
+LLAMA_MODEL = Model(64, 96, 64, 32, 100, torch.bfloat16)
+
+
+def bench(*arguments):
+    return CliRunner().invoke(app, ["bench", *map(str, arguments)])
+
+
+@pytest.fixture
+def config(tmp_path):
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(LLAMA))
+    return path
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--device", "cpu"], pytest.param([], marks=pytest.mark.gpu)], ids=["cpu", "best"]
+)
+def test_built_in_workload(arguments):
+    result = bench(*arguments)
+    assert (result.exit_code, result.output.count("PASS")) == (0, 15), result.output
+    assert ("(cpu)" if arguments else "(cuda:0)") in result.output
+
+
+def test_shapes_come_from_the_model(config):
+    result = bench("--model", config.parent, "--device", "cpu")
+    assert result.exit_code == 0
+    for label in ("qkv bf16 1x64 128x64", "down bf16 16x96 64x96", "lm_head bf16 1x64 100x64"):
+        assert label in result.output
+
+
+def test_a_wrong_result_fails_alone(config, monkeypatch):
+    monkeypatch.setitem(
+        pytorch._ROUTES, "add", lambda call: lambda *arguments: arguments[-1].zero_()
+    )
+    result = bench("--model", config, "--device", "cpu")
+    assert (result.exit_code, result.output.count("FAIL"), result.output.count("PASS")) == (
+        1,
+        2,
+        13,
+    )
+
+
+def test_a_case_too_large_is_refused_before_allocating(config):
+    config.write_text(json.dumps(LLAMA | {"vocab_size": 10**12}))
+    result = bench("--model", config, "--device", "cpu")
+    assert (result.exit_code, result.output.count("FAIL")) == (1, 1)
+    assert "more than cpu has free" in result.output
+
+
+@pytest.mark.parametrize(
+    ("content", "model"),
+    [
+        (json.dumps(LLAMA, indent=2).replace("\n", "\r\n").encode("utf-8-sig"), LLAMA_MODEL),
+        (json.dumps(LLAMA).encode("utf-16"), LLAMA_MODEL),
+        (json.dumps({"text_config": LLAMA, "hidden_size": 7}).encode(), LLAMA_MODEL),
+        (json.dumps(LLAMA | {"hidden_size": "64", "torch_dtype": "BF16"}).encode(), LLAMA_MODEL),
+        (
+            json.dumps(LLAMA | {"head_dim": 32}).encode(),
+            Model(64, 96, 128, 64, 100, torch.bfloat16),
+        ),
+        (b'{"n_embd": 8, "n_head": 2, "n_inner": null}', Model(8, 32, 8, 8, None, torch.float32)),
+    ],
+)
+def test_configs_as_they_are_saved(config, content, model):
+    config.write_bytes(content)
+    assert read_model(config) == model
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "cannot read"),
+        ("{", "not valid JSON"),
+        ("[]", "expected a JSON object"),
+        ("{}", "`hidden_size` is missing"),
+        (json.dumps(LLAMA | {"intermediate_size": -1}), "`intermediate_size` must be"),
+        (json.dumps(LLAMA | {"torch_dtype": "int4"}), "`torch_dtype` must be"),
+    ],
+)
+def test_a_bad_config_gets_a_message(config, content, message):
+    config.unlink() if content is None else config.write_text(content)
+    result = bench("--model", config)
+    assert result.exit_code == 2
+    assert message in result.output
+    assert str(config) in result.output
+
+
+def test_an_unknown_device_gets_a_message():
+    result = bench("--device", "abacus")
+    assert (result.exit_code, "no device `abacus`" in result.output) == (2, True)

@@ -1,0 +1,92 @@
+#include "elementwise_kernels.cuh"
+
+namespace infini_ops::nvidia {
+namespace {
+
+struct Binary {
+  static constexpr int kInputs = 2;
+};
+
+struct Add : Binary {
+  __device__ static float Apply(const float* x, float alpha) {
+    return x[0] + alpha * x[1];
+  }
+};
+
+struct Multiply : Binary {
+  __device__ static float Apply(const float* x, float) { return x[0] * x[1]; }
+};
+
+struct Divide : Binary {
+  __device__ static float Apply(const float* x, float) { return x[0] / x[1]; }
+};
+
+struct DivideTrunc : Binary {
+  __device__ static float Apply(const float* x, float) {
+    return truncf(x[0] / x[1]);
+  }
+};
+
+// Python's `//`. `floorf(a / b)` is one too high where the quotient rounds up
+// to an integer. Not inlined: `fmodf` is long.
+__device__ __noinline__ float FloorQuotient(float a, float b) {
+  if (b == 0) return a / b;
+  const float remainder = fmodf(a, b);
+  float quotient = (a - remainder) / b;
+  if (remainder != 0 && (remainder < 0) != (b < 0)) quotient -= 1;
+  if (quotient == 0) return copysignf(0, a / b);
+  const float below = floorf(quotient);
+  return quotient - below > 0.5f ? below + 1 : below;
+}
+
+struct DivideFloor : Binary {
+  __device__ static float Apply(const float* x, float) {
+    return FloorQuotient(x[0], x[1]);
+  }
+};
+
+// The fast intrinsics err by far less than a 16-bit result can show.
+template <typename T>
+struct SiluMultiply : Binary {
+  __device__ static float Apply(const float* x, float) {
+    if (sizeof(T) == 2) return __fdividef(x[0], 1 + __expf(-x[0])) * x[1];
+    return x[0] / (1 + expf(-x[0])) * x[1];
+  }
+};
+
+template <typename F>
+ElementwiseKernels ForDtypes(const std::vector<View>& views) {
+  const FloatType type = views[0].float_type();
+  bool mixed = false;
+  for (const View& view : views) mixed |= view.float_type() != type;
+  if (mixed) return Instantiate<F, AnyFloat, AnyFloat>();
+  return VisitFloat(type, [](auto element) {
+    return Instantiate<F, decltype(element), decltype(element)>();
+  });
+}
+
+}  // namespace
+
+ElementwiseKernels BinaryKernels(Formula formula,
+                                 const std::vector<View>& views) {
+  switch (formula) {
+    case Formula::kAdd:
+      return ForDtypes<Add>(views);
+    case Formula::kMultiply:
+      return ForDtypes<Multiply>(views);
+    case Formula::kDivide:
+      return ForDtypes<Divide>(views);
+    case Formula::kDivideTrunc:
+      return ForDtypes<DivideTrunc>(views);
+    case Formula::kDivideFloor:
+      return ForDtypes<DivideFloor>(views);
+    case Formula::kSiluMultiply:
+      return VisitFloat(views[0].float_type(), [](auto element) {
+        using T = decltype(element);
+        return Instantiate<SiluMultiply<T>, T, T>();
+      });
+  }
+  Decline("unknown formula");
+}
+
+}  // namespace infini_ops::nvidia

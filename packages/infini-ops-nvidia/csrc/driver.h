@@ -1,0 +1,62 @@
+// The CUDA driver, loaded at run time so that the library opens without one.
+
+#ifndef INFINI_OPS_NVIDIA_DRIVER_H_
+#define INFINI_OPS_NVIDIA_DRIVER_H_
+
+#include <cuda.h>
+
+#include <cstdint>
+
+namespace infini_ops::nvidia {
+
+// Throws if `library` lacks the symbol.
+void* FindSymbol(void* library, const char* name);
+
+// Torch's context on that device. Retained for the life of the process, which
+// keeps the code that captured graphs refer to loaded.
+CUcontext PrimaryContext(int device_id);
+
+// Unlike `cudaSetDevice`, going back creates no context on the other device.
+class ContextScope {
+ public:
+  explicit ContextScope(CUcontext context);
+  ~ContextScope();
+  ContextScope(const ContextScope&) = delete;
+  ContextScope& operator=(const ContextScope&) = delete;
+
+ private:
+  bool pushed_ = false;
+};
+
+// Lets this thread load code and create handles while a graph is captured.
+class RelaxedCaptureScope {
+ public:
+  RelaxedCaptureScope();
+  ~RelaxedCaptureScope();
+  RelaxedCaptureScope(const RelaxedCaptureScope&) = delete;
+  RelaxedCaptureScope& operator=(const RelaxedCaptureScope&) = delete;
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+// A `__global__` function with one parameter, resolved once: the runtime's own
+// launch looks it up on every call.
+class Launcher {
+ public:
+  Launcher() = default;
+  Launcher(const void* symbol, int64_t blocks, int threads_x,
+           int threads_y = 1);
+
+  void operator()(void* parameter, void* stream) const;
+
+ private:
+  CUfunction function_ = nullptr;
+  unsigned blocks_ = 0;
+  unsigned threads_x_ = 0;
+  unsigned threads_y_ = 0;
+};
+
+}  // namespace infini_ops::nvidia
+
+#endif  // INFINI_OPS_NVIDIA_DRIVER_H_

@@ -1,0 +1,114 @@
+// The C boundary: the operator table, and exceptions turned into statuses.
+
+#include <cstdio>
+#include <cstring>
+#include <exception>
+
+#include "driver.h"
+#include "kernel.h"
+
+namespace infini_ops::nvidia {
+namespace {
+
+struct Entry {
+  const char* name;
+  KernelPtr (*prepare)(const Request&);
+  Variants (*variants)(const Request&) = nullptr;
+};
+
+constexpr Entry kEntries[] = {
+    {"add", PrepareBinary},
+    {"sub", PrepareBinary},
+    {"mul", PrepareBinary},
+    {"div", PrepareBinary},
+    {"cast", PrepareCopy},
+    {"copy", PrepareCopy},
+    {"fill", PrepareFill},
+    {"cat", PrepareCat},
+    {"rms_norm", PrepareRmsNorm, RmsNormVariants},
+    {"silu_and_mul", PrepareSiluAndMul},
+    {"gemm", PrepareMatrixProduct, MatrixProductVariants},
+    {"matmul", PrepareMatrixProduct, MatrixProductVariants},
+    {"mm", PrepareMatrixProduct, MatrixProductVariants},
+    {"bmm", PrepareMatrixProduct, MatrixProductVariants},
+    {"addmm", PrepareMatrixProduct, MatrixProductVariants},
+    {"linear", PrepareMatrixProduct, MatrixProductVariants},
+};
+
+const Entry& Find(const char* name) {
+  for (const Entry& entry : kEntries) {
+    if (std::strcmp(entry.name, name) == 0) return entry;
+  }
+  Decline(std::string("has no kernel for `") + name + "`");
+}
+
+template <typename Action>
+int32_t Report(const InfiniOpsCall* call, Action action) {
+  try {
+    action();
+    return INFINI_OPS_OK;
+  } catch (const std::exception& error) {
+    std::snprintf(call->message, INFINI_OPS_MESSAGE_BYTES, "%s", error.what());
+    const auto* known = dynamic_cast<const Error*>(&error);
+    return known ? known->status() : INFINI_OPS_FAILED;
+  }
+}
+
+struct State {
+  CUcontext context;
+  KernelPtr kernel;
+};
+
+int32_t Run(void* pointer, const InfiniOpsCall* call) {
+  return Report(call, [&] {
+    const State& state = *static_cast<State*>(pointer);
+    const ContextScope scope(state.context);
+    state.kernel->Run(*call);
+  });
+}
+
+void Release(void* state) { delete static_cast<State*>(state); }
+
+int32_t Prepare(const char* name, int32_t, const char* variant,
+                const InfiniOpsCall* call, InfiniOpsKernel* kernel) {
+  return Report(call, [&] {
+    const RelaxedCaptureScope relaxed;
+    const CUcontext context = PrimaryContext(call->device_id);
+    const ContextScope scope(context);
+    auto* state =
+        new State{context, Find(name).prepare({name, variant, *call})};
+    kernel->state = state;
+    kernel->workspace_bytes = state->kernel->WorkspaceBytes();
+    kernel->run = Run;
+    kernel->release = Release;
+  });
+}
+
+int32_t ListVariants(const char* name, int32_t, const InfiniOpsCall* call) {
+  return Report(call, [&] {
+    const Entry& entry = Find(name);
+    std::string names;
+    if (entry.variants != nullptr) {
+      const ContextScope scope(PrimaryContext(call->device_id));
+      for (const std::string& variant : entry.variants({name, "", *call})) {
+        names += variant + " ";
+      }
+    }
+    std::snprintf(call->message, INFINI_OPS_MESSAGE_BYTES, "%s", names.c_str());
+  });
+}
+
+}  // namespace
+}  // namespace infini_ops::nvidia
+
+const InfiniOpsLibrary* infini_ops_library() {
+  static constexpr InfiniOpsLibrary kLibrary{
+      sizeof(InfiniOpsLibrary), INFINI_OPS_ABI_VERSION,
+      infini_ops::nvidia::Prepare, infini_ops::nvidia::ListVariants};
+  return &kLibrary;
+}
+
+// The toolkit this library was built with, which sets the oldest usable driver.
+extern "C" INFINI_OPS_EXPORT int infini_ops_nvidia_cuda_version() {
+  return CUDA_VERSION;
+}

@@ -1,0 +1,51 @@
+// A few neighbouring elements, moved with one instruction where possible.
+
+#ifndef INFINI_OPS_NVIDIA_PACK_CUH_
+#define INFINI_OPS_NVIDIA_PACK_CUH_
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "view.h"
+
+namespace infini_ops::nvidia {
+
+template <int kBytes>
+using Word =
+    std::conditional_t<kBytes == 1, uint8_t,
+                       std::conditional_t<kBytes == 2, uint16_t, uint32_t>>;
+
+// Held as whole words: as separate 16-bit values the compiler would unpack each
+// load at once, and wait for it before issuing the next.
+template <typename T, int kCount>
+struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
+  using Storage = Word<sizeof(T) * kCount>;
+  Storage words[sizeof(T) * kCount / sizeof(Storage)];
+
+  __device__ T Get(int i) const {
+    T value;
+    memcpy(&value, reinterpret_cast<const char*>(words) + i * sizeof(T),
+           sizeof(T));
+    return value;
+  }
+
+  __device__ void Set(int i, T value) {
+    memcpy(reinterpret_cast<char*>(words) + i * sizeof(T), &value, sizeof(T));
+  }
+};
+
+// Calls `visit` with a value of the C++ type that `type` names.
+template <typename Visitor>
+auto VisitFloat(FloatType type, Visitor visit) {
+  if (type == FloatType::kFloat16) return visit(__half{});
+  if (type == FloatType::kBfloat16) return visit(__nv_bfloat16{});
+  return visit(float{});
+}
+
+}  // namespace infini_ops::nvidia
+
+#endif  // INFINI_OPS_NVIDIA_PACK_CUH_

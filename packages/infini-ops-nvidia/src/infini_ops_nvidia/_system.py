@@ -1,0 +1,87 @@
+"""The driver and the GPUs of this machine. Nothing here creates a CUDA context."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+
+from infini.ops.plugin import Runtime
+
+LIBRARY_PATH = Path(__file__).with_name("libinfini_ops_nvidia.so")
+
+_OLDEST_CAPABILITY = (8, 0)
+_RELAXED_CAPTURE = 2
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _driver_cuda_version() -> int:
+    version = ctypes.c_int()
+    _driver().cuDriverGetVersion(ctypes.byref(version))
+    return version.value
+
+
+def _dotted(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def is_supported(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= _OLDEST_CAPABILITY
+
+
+def why_unavailable() -> str | None:
+    try:
+        offered = _driver_cuda_version()
+    except OSError:
+        return "no NVIDIA driver is installed (`libcuda.so.1` was not found)"
+    needed = ctypes.CDLL(str(LIBRARY_PATH)).infini_ops_nvidia_cuda_version() // 1000 * 1000
+    if offered < needed:
+        return (
+            f"the NVIDIA driver supports CUDA {_dotted(offered)}, but this wheel needs "
+            f"{_dotted(needed)}; upgrade the driver, or build the wheel with an older toolkit"
+        )
+    # Other vendors' builds of torch call their devices `cuda` too.
+    if torch.version.cuda is None or hasattr(torch.version, "maca") or "metax" in torch.__version__:
+        return f"torch {torch.__version__} was not built for NVIDIA GPUs; install a CUDA build"
+    if not torch.cuda.is_available():
+        return "torch sees no NVIDIA GPU; check `nvidia-smi` and `CUDA_VISIBLE_DEVICES`"
+    if not any(is_supported(torch.device("cuda", i)) for i in range(torch.cuda.device_count())):
+        return "the kernels need a GPU of compute capability 8.0 or later"
+    return None
+
+
+def _driver_release() -> str:
+    with contextlib.suppress(OSError):
+        banner = Path("/proc/driver/nvidia/version").read_text(errors="replace")
+        if release := re.search(r"\b\d{3,}\.\d+(\.\d+)?\b", banner):
+            return release[0]
+    return f"CUDA {_dotted(_driver_cuda_version())}"
+
+
+class CudaRuntime(Runtime):
+    def identity(self, device: torch.device) -> Mapping[str, str]:
+        properties = torch.cuda.get_device_properties(device)
+        return {
+            "device": properties.name,
+            "multiprocessors": str(properties.multi_processor_count),
+            "driver": _driver_release(),
+        }
+
+    @contextlib.contextmanager
+    def measuring(self, device: torch.device) -> Iterator[None]:
+        """Lets this thread allocate and wait without ending another thread's graph capture."""
+        mode = ctypes.c_int(_RELAXED_CAPTURE)
+        _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+        try:
+            yield
+        finally:
+            _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))

@@ -1,0 +1,124 @@
+"""What is particular to this wheel. The core's tests run its kernels."""
+
+import ctypes
+import json
+import re
+import subprocess
+
+import pytest
+import torch
+
+import infini.ops as ops
+from infini.ops.plugin import Library
+from infini.ops.tuning._queries import describe_call
+from infini_ops_nvidia._system import LIBRARY_PATH
+from support import FLOATS, pinned, run_cli, run_python
+from support.backends import compile_c
+from support.oracles import assert_right, expected
+
+
+def nvidia_status(**environment):
+    listed = json.loads(run_cli("list-backends", "--json", **environment).stdout)
+    return next(backend for backend in listed if backend["name"] == "nvidia")
+
+
+def test_the_library_needs_no_python_torch_or_cuda_library():
+    assert isinstance(Library(str(LIBRARY_PATH)), Library)
+    needed = subprocess.check_output(["readelf", "--dynamic", LIBRARY_PATH], text=True)
+    assert not re.search(r"NEEDED.*(python|torch|c10|cuda|cublas)", needed)
+
+
+def test_without_a_gpu_it_says_why():
+    status = nvidia_status(CUDA_VISIBLE_DEVICES="")
+    assert status["available"] is False
+    assert re.search("no NVIDIA driver|sees no NVIDIA GPU|not built for NVIDIA", status["reason"])
+
+
+@pytest.mark.skipif(torch.version.cuda is not None, reason="torch itself would use the stand-in")
+@pytest.mark.parametrize(
+    ("version", "reason"),
+    [(11040, "supports CUDA 11.4, but this wheel needs"), (99000, "not built for NVIDIA GPUs")],
+)
+def test_with_a_stand_in_driver(tmp_path, version, reason):
+    source = tmp_path / "driver.c"
+    source.write_text(f"int cuDriverGetVersion(int* v) {{ *v = {version}; return 0; }}")
+    compile_c(source, tmp_path / "libcuda.so.1")
+    status = nvidia_status(LD_LIBRARY_PATH=str(tmp_path))
+    assert (status["available"], reason in status["reason"]) == (False, True)
+
+
+@pytest.mark.gpu
+def test_with_a_gpu_it_lists_its_slots():
+    status = nvidia_status()
+    assert (status["available"], len(status["slots"]["0"]), len(status["slots"]["1"])) == (
+        True,
+        10,
+        6,
+    )
+
+
+@pytest.mark.gpu
+def test_importing_and_listing_create_no_context():
+    code = """
+    import ctypes, torch, infini.ops as ops
+    assert not torch.cuda.is_initialized()
+    print(ops.Add.active_implementation_indices("nvidia"))
+    flags, active = ctypes.c_uint(), ctypes.c_int(-1)
+    driver = ctypes.CDLL("libcuda.so.1")
+    driver.cuDevicePrimaryCtxGetState(0, ctypes.byref(flags), ctypes.byref(active))
+    print(active.value)
+    """
+    assert run_python(code).stdout == "[0, 8]\n0\n"
+
+
+@pytest.mark.gpu
+@pytest.mark.kernels
+def test_a_thread_with_no_current_context_keeps_none():
+    x, out = torch.ones(2, 8, device="cuda")
+    ops.add(x, x, out, config=pinned(0), stream=0)
+    driver, context, seen = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p(1)
+    driver.cuCtxPopCurrent_v2(ctypes.byref(context))
+    try:
+        ops.add(x, x, 3, out, config=pinned(0))
+        driver.cuCtxGetCurrent(ctypes.byref(seen))
+    finally:
+        driver.cuCtxPushCurrent_v2(context)
+    assert (seen.value, out.tolist()) == (None, [4] * 8)
+
+
+@pytest.mark.gpu
+@pytest.mark.kernels
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize(
+    ("name", "index", "shapes"),
+    [
+        ("rms_norm", 0, {"input": (300, 4096), "weight": (4096,)}),
+        ("linear", 1, {"input": (16, 8192), "weight": (256, 8192), "bias": (256,)}),
+    ],
+)
+def test_every_variant_is_right(name, index, shapes, dtype):
+    from infini.ops.plugin._registry import REGISTRY
+
+    keywords = {key: torch.randn(shape, device="cuda").to(dtype) for key, shape in shapes.items()}
+    call, _ = describe_call(getattr(ops, name), (), keywords)
+    platform, wanted = REGISTRY.platform(call.device), expected(name, **keywords)
+    slot = platform.slot(name, index)
+    variants = slot.variants(call)
+    assert variants
+    for variant in variants:
+        call["out"].fill_(torch.nan)
+        slot.prepare(call, variant).plan(call, platform.placement).repeat([call.arguments], 1)
+        assert_right(name, call["out"], wanted)
+    assert isinstance(slot.prepare(call, "unheard-of"), str)
+
+
+@pytest.mark.gpu
+def test_declines_go_to_slot_8():
+    half, out = torch.full((4,), 60000.0, device="cuda").half(), torch.empty(4, device="cuda")
+    for arguments, reason in [
+        ((half.int(), 1), "float32, float16 and bfloat16 only"),
+        ((half, torch.tensor(1.0)), "not on the GPU"),
+        ((half, half, out), "16-bit result"),
+    ]:
+        choice = ops.explain(ops.add, *arguments)
+        assert (choice.implementation_index, reason in choice.declined[0]) == (8, True)
