@@ -7,17 +7,15 @@ import os
 import shlex
 import shutil
 import subprocess
-import sys
 import sysconfig
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import pybind11
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-FLAGS = ["-O2", "-std=c++17", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-Wall"]
-LINK_FLAGS = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-ldl", "-s"]
+FLAGS = ["-O2", "-std=c++17", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-Wall", "-shared"]
+LINK_FLAGS = ["-fno-plt", "-ldl", "-pthread", "-s"]
 
 
 class DispatcherBuildHook(BuildHookInterface[Any]):
@@ -39,24 +37,19 @@ class DispatcherBuildHook(BuildHookInterface[Any]):
             raise RuntimeError("Building infini-ops needs a C++17 compiler: install `g++`.")
         command = [*compiler, *FLAGS, *shlex.split(os.environ.get("CXXFLAGS", ""))]
         name = "_native" + sysconfig.get_config_var("EXT_SUFFIX")
-        include = root / "src/infini/ops/include"
+        csrc, include = root / "csrc", root / "src/infini/ops/include"
         inputs = hashlib.sha256(repr((command, name, pybind11.__version__)).encode())
-        for path in sorted([*include.iterdir(), *(root / "csrc").iterdir()]):
+        for path in sorted([*include.iterdir(), *csrc.iterdir()]):
             inputs.update(path.read_bytes())
         build = root / "build" / inputs.hexdigest()[:16]
         if (build / name).exists():
             return build / name
         build.mkdir(parents=True, exist_ok=True)
-        includes = [include, pybind11.get_include(), sysconfig.get_path("include")]
-
-        def compile_source(source: Path) -> Path:
-            target = build / f"{source.stem}.o"
-            subprocess.check_call(
-                [*command, *(f"-I{path}" for path in includes), "-c", source, "-o", target]
-            )
-            return target
-
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            objects = list(pool.map(compile_source, sorted((root / "csrc").glob("*.cc"))))
-        subprocess.check_call([*command, "-shared", *objects, *LINK_FLAGS, "-o", build / name])
+        includes = [csrc, include, pybind11.get_include(), sysconfig.get_path("include")]
+        # As one unit, pybind11 is parsed once and the hot path is inlined across files.
+        unit = build / "unit.cc"
+        unit.write_text("".join(f"#include <{path.name}>\n" for path in sorted(csrc.glob("*.cc"))))
+        subprocess.check_call(
+            [*command, *(f"-I{path}" for path in includes), unit, *LINK_FLAGS, "-o", build / name]
+        )
         return build / name

@@ -3,7 +3,6 @@
 #include <utility>
 
 namespace infini_ops {
-namespace {
 
 constexpr size_t kMaxForms = 64;
 
@@ -22,8 +21,6 @@ struct Source {
   int flag_position;
   bool transpose_when;
 };
-
-}  // namespace
 
 struct Binder::Form {
   Py_ssize_t positional;

@@ -98,8 +98,7 @@ py::object Dispatcher::Dispatch(py::handle self, Frame& frame,
 }
 
 KeySource Dispatcher::KeyOf(py::handle self, const Frame& frame,
-                            const Controls& controls) const {
-  static PyObject* const kToken = Intern("_token");
+                            const Controls& controls) {
   auto config = py::reinterpret_borrow<py::object>(controls.config);
   bool usual = config.is_none() || py::type::handle_of(config).is(config_type_);
   long pin = 0;  // The pinned slot plus 1.
@@ -116,12 +115,15 @@ KeySource Dispatcher::KeyOf(py::handle self, const Frame& frame,
     config = self.attr("_resolve_config")(
         config, py::handle(controls.implementation_index));
   }
-  const int64_t token =
-      config.is_none()
-          ? 0
-          : Checked(PyObject_GetAttr(config.ptr(), kToken)).cast<int64_t>();
-  return {frame, keyed_values_, token,
-          pin << 1 | TorchBridge::Get().IsDeterministic()};
+  const int64_t switches = pin << 1 | TorchBridge::Get().IsDeterministic();
+  if (!config.is_none() && !config.is(last_config_)) {
+    const auto token = config.attr("_token").cast<int64_t>();
+    // The old one is released last: that can run any code.
+    std::swap(last_config_, config);
+    last_token_ = token;
+    return {frame, keyed_values_, token, switches};
+  }
+  return {frame, keyed_values_, config.is_none() ? 0 : last_token_, switches};
 }
 
 void Dispatcher::CheckOverlaps(Frame& frame) const {

@@ -34,7 +34,7 @@ class Dispatcher {
   py::object Dispatch(py::handle self, Frame& frame, const Controls& controls);
 
   KeySource KeyOf(py::handle self, const Frame& frame,
-                  const Controls& controls) const;
+                  const Controls& controls);
   void CheckOverlaps(Frame& frame) const;
   void MarkWritten(const Frame& frame) const;
   py::object Result(const Frame& frame) const;
@@ -45,6 +45,8 @@ class Dispatcher {
   uint32_t keyed_values_ = 0;
   uint32_t in_place_inputs_ = 0;
   py::object config_type_;
+  py::object last_config_;
+  int64_t last_token_ = 0;
   Binder binder_;
   PlanCache cache_;
 };

@@ -115,8 +115,9 @@ PYBIND11_MODULE(_native, module) {
              [](py::handle self) { DispatcherOf(self).cache().Clear(); });
   module.def("drop_all_plans", PlanCache::ClearAll);
 
-  module.def("use_dlpack",
-             [](bool wanted) { return TorchBridge::Get().UseDlpack(wanted); });
+  module.def("use_routes", [](bool symbols, bool dlpack) {
+    return TorchBridge::Get().UseRoutes(symbols, dlpack);
+  });
   module.def("overlaps_itself", [](py::handle tensor) {
     const Frame frame(py::make_tuple(tensor));
     return frame.kinds[0] == Kind::kTensor &&

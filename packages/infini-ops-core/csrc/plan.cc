@@ -54,8 +54,11 @@ Plan::Plan(const py::kwargs& fields)
     workspace_strides_ = py::make_tuple(1);
     workspace_dtype_ = py::module_::import("torch").attr("uint8");
   }
-  needs_scope_ = function_ || workspace_shape_ || !outputs_.empty() ||
-                 IsTrue(fields["guards_read_stream"]);
+  const bool uses_both = workspace_shape_ || !outputs_.empty() ||
+                         IsTrue(fields["guards_read_stream"]);
+  // Compiled kernels and torch's own switch to the tensors' device themselves.
+  uses_current_device_ = uses_both || (function_ && !runs_in_torch_);
+  uses_current_stream_ = uses_both || function_;
 }
 
 Plan::Scope::Scope(const Plan& plan, PyObject* requested_stream) {
@@ -73,12 +76,13 @@ Plan::Scope::Scope(const Plan& plan, PyObject* requested_stream) {
       return AsPointer(Invoke(placement.current_stream, placement.index));
     };
     if (!requested.is_none()) {
-      elsewhere = plan.needs_scope_ && stream_ != current();
+      elsewhere = plan.uses_current_stream_ && stream_ != current();
     } else if (plan.kernel_) {
       stream_ = current();
     }
   }
-  if (plan.needs_scope_ && !elsewhere && !placement.current_device.is_none()) {
+  if (plan.uses_current_device_ && !elsewhere &&
+      !placement.current_device.is_none()) {
     elsewhere = !Equal(Invoke(placement.current_device), placement.index);
   }
   if (elsewhere) {

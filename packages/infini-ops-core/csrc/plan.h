@@ -66,7 +66,8 @@ class Plan {
   PooledVector<Guard> guards_;
   py::object workspace_shape_, workspace_strides_, workspace_dtype_;
   py::object trace_line_, translate_error_;
-  bool runs_in_torch_, releases_gil_, needs_scope_;
+  bool runs_in_torch_, releases_gil_;
+  bool uses_current_stream_, uses_current_device_;
 };
 
 }  // namespace infini_ops

@@ -45,8 +45,8 @@ void TorchBridge::Install(py::handle source) {
 TorchBridge::TorchBridge(py::handle source)
     : tensor_type_(AsType(source.attr("Tensor"))),
       parameter_type_(AsType(source.attr("Parameter"))),
+      available_symbols_(TorchSymbols::Find(source)),
       available_exchange_(FindExchangeApi(source.attr("Tensor"))),
-      exchange_(available_exchange_),
       forward_ad_globals_(source.attr("forward_ad_globals")),
       is_grad_enabled_(source.attr("is_grad_enabled")),
       is_deterministic_(source.attr("is_deterministic")),
@@ -66,23 +66,36 @@ TorchBridge::TorchBridge(py::handle source)
   for (py::handle probe : source.attr("interception_probes")) {
     interception_probes_.push_back(py::reinterpret_borrow<py::object>(probe));
   }
+  UseRoutes(true, true);
 }
 
-bool TorchBridge::UseDlpack(bool wanted) {
-  exchange_ = wanted ? available_exchange_ : nullptr;
-  return exchange_ != nullptr;
+bool TorchBridge::UseRoutes(bool symbols, bool dlpack) {
+  symbols_ = symbols && available_symbols_ ? &*available_symbols_ : nullptr;
+  exchange_ = dlpack ? available_exchange_ : nullptr;
+  return symbols ? symbols_ != nullptr : !dlpack || exchange_ != nullptr;
+}
+
+bool TorchBridge::ReadDlpack(PyObject* tensor, InfiniOpsTensor& layout) const {
+  if (exchange_ == nullptr) return false;
+  if (symbols_ && symbols_->to_dlpack) {
+    try {
+      symbols_->to_dlpack(symbols_->Unwrap(tensor), &layout);
+    } catch (const std::exception&) {
+      return false;
+    }
+  } else if (exchange_->export_borrowed(tensor, &layout) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  layout.data = static_cast<char*>(layout.data) + layout.byte_offset;
+  layout.byte_offset = 0;
+  return true;
 }
 
 bool TorchBridge::Read(PyObject* tensor, InfiniOpsTensor& layout,
                        DimensionStorage& storage, bool allow_hidden) const {
-  if (exchange_ != nullptr) {
-    if (exchange_->export_borrowed(tensor, &layout) == 0) {
-      layout.data = static_cast<char*>(layout.data) + layout.byte_offset;
-      layout.byte_offset = 0;
-      return true;
-    }
-    PyErr_Clear();  // DLPack lacks some of torch's devices.
-  }
+  // DLPack also fails for some of torch's devices.
+  if (ReadDlpack(tensor, layout)) return true;
   try {
     ReadAttributes(tensor, layout, storage, allow_hidden);
     return true;
@@ -134,14 +147,22 @@ void TorchBridge::ReadAttributes(py::handle tensor, InfiniOpsTensor& layout,
 
 bool TorchBridge::IsIntercepting() const {
   static PyObject* const kLevel = Intern("_current_level");
-  for (const py::object& probe : interception_probes_) {
-    if (IsTrue(Invoke(probe))) return true;
+  if (symbols_) {
+    if (symbols_->dispatch_mode_count() != 0) return true;
+    for (uint16_t key : symbols_->intercepting_keys) {
+      if (symbols_->is_key_included(key)) return true;
+    }
+  } else {
+    for (const py::object& probe : interception_probes_) {
+      if (IsTrue(Invoke(probe))) return true;
+    }
   }
-  PyObject* level = PyDict_GetItem(forward_ad_globals_.ptr(), kLevel);
+  PyObject* level = PyDict_GetItemWithError(forward_ad_globals_.ptr(), kLevel);
   return level == nullptr || PyLong_AsLong(level) >= 0;
 }
 
 bool TorchBridge::RequiresGrad(PyObject* tensor) const {
+  if (symbols_) return symbols_->requires_grad(symbols_->Unwrap(tensor));
   PyObject* descriptor = requires_grad_.ptr();
   return IsTrue(
       Checked(Py_TYPE(descriptor)->tp_descr_get(descriptor, tensor, nullptr)));
@@ -149,16 +170,24 @@ bool TorchBridge::RequiresGrad(PyObject* tensor) const {
 
 bool TorchBridge::HasLazyBit(PyObject* tensor,
                              const InfiniOpsTensor& layout) const {
+  const bool is_complex = layout.dtype.code == INFINI_OPS_COMPLEX;
+  if (symbols_) {
+    const TorchSymbols::Tensor& unwrapped = symbols_->Unwrap(tensor);
+    return symbols_->is_neg(unwrapped) ||
+           (is_complex && symbols_->is_conj(unwrapped));
+  }
   return IsTrue(Invoke(is_neg_, tensor)) ||
-         (layout.dtype.code == INFINI_OPS_COMPLEX &&
-          IsTrue(Invoke(is_conj_, tensor)));
+         (is_complex && IsTrue(Invoke(is_conj_, tensor)));
 }
 
 bool TorchBridge::MarkWritten(PyObject* tensor) const {
-  if (IsTrue(Invoke(is_inference_, tensor))) {
+  if (symbols_ ? symbols_->is_inference(symbols_->Unwrap(tensor))
+               : IsTrue(Invoke(is_inference_, tensor))) {
     return IsTrue(Invoke(is_inference_mode_));
   }
-  if (increment_takes_tuple_) {
+  if (symbols_) {
+    symbols_->bump_version(symbols_->Unwrap(tensor));
+  } else if (increment_takes_tuple_) {
     Invoke(increment_version_, Checked(PyTuple_Pack(1, tensor)));
   } else {
     Invoke(increment_version_, tensor);
@@ -168,7 +197,9 @@ bool TorchBridge::MarkWritten(PyObject* tensor) const {
 
 TorchBridge::FunctionModeScope::FunctionModeScope() {
   const TorchBridge& torch = Get();
-  const long count = PyLong_AsLong(Invoke(torch.function_mode_count_).ptr());
+  const int64_t count =
+      torch.symbols_ ? torch.symbols_->function_mode_count()
+                     : PyLong_AsLong(Invoke(torch.function_mode_count_).ptr());
   if (count == 0) return;
   has_other_modes_ = true;
   if (count > 1) return;

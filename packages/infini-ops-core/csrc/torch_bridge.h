@@ -1,14 +1,17 @@
-// All that the dispatcher asks of torch, through Python objects and DLPack.
+// All that the dispatcher asks of torch, through its C++ symbols where they
+// are found, else through DLPack and Python objects.
 
 #ifndef INFINI_OPS_TORCH_BRIDGE_H_
 #define INFINI_OPS_TORCH_BRIDGE_H_
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "infini_ops_abi.h"
 #include "python.h"
+#include "torch_symbols.h"
 
 namespace infini_ops {
 
@@ -23,8 +26,9 @@ class TorchBridge {
   static void Install(py::handle source);
   static TorchBridge& Get() { return *instance_; }
 
-  // Returns whether the DLPack route is in use afterwards.
-  bool UseDlpack(bool wanted);
+  // For tests: leaves out the quicker routes. Returns whether this torch has
+  // those that were asked for.
+  bool UseRoutes(bool symbols, bool dlpack);
 
   bool IsPlainTensor(PyObject* object) const {
     return Py_TYPE(object) == tensor_type_ ||
@@ -41,7 +45,10 @@ class TorchBridge {
 
   // A dispatch mode, a tracer, a transform or forward-mode AD.
   bool IsIntercepting() const;
-  bool IsGradEnabled() const { return IsTrue(Invoke(is_grad_enabled_)); }
+  bool IsGradEnabled() const {
+    return symbols_ ? symbols_->is_grad_enabled()
+                    : IsTrue(Invoke(is_grad_enabled_));
+  }
   bool IsDeterministic() const { return IsTrue(Invoke(is_deterministic_)); }
 
   bool RequiresGrad(PyObject* tensor) const;
@@ -67,6 +74,7 @@ class TorchBridge {
 
  private:
   explicit TorchBridge(py::handle source);
+  bool ReadDlpack(PyObject* tensor, InfiniOpsTensor& layout) const;
   void ReadAttributes(py::handle tensor, InfiniOpsTensor& layout,
                       DimensionStorage& storage, bool allow_hidden) const;
 
@@ -74,6 +82,8 @@ class TorchBridge {
 
   PyTypeObject* tensor_type_;
   PyTypeObject* parameter_type_;
+  std::optional<TorchSymbols> available_symbols_;
+  const TorchSymbols* symbols_ = nullptr;
   const DlpackExchangeApi* available_exchange_ = nullptr;
   const DlpackExchangeApi* exchange_ = nullptr;
   std::vector<py::object> interception_probes_;

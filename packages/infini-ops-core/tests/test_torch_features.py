@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import infini.ops as ops
+from infini.ops import _native
 from infini.ops._operators import DECLARATIONS
 from infini.ops.plugin import Implementation
 from support import DEVICES, GPU, pinned
@@ -52,6 +53,11 @@ def add(request, route, native, install):
     adder(adder.randn(), adder.randn())
     adder(adder.randn(), adder.randn(), adder.randn())
     return adder
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.14", reason="a later torch may lose the quick routes")
+def test_the_quickest_route_is_found():
+    assert _native.use_routes(True, True)
 
 
 def test_a_gradient_is_never_dropped_silently(add):
@@ -170,7 +176,7 @@ def test_meta_and_fake_tensors_get_the_right_shapes(route, name):
 
 
 @pytest.mark.parametrize("name", DECLARATIONS)
-def test_modes_see_every_operator(name):
+def test_modes_see_every_operator(route, name):
     seen = []
 
     class Functions(TorchFunctionMode):

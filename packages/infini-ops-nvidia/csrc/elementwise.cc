@@ -108,16 +108,17 @@ void Elementwise::PlanTiled(const ElementwiseKernels& kernels,
   }
   arguments_.x_size = axes[0].size;
   arguments_.y_size = axes[1].size;
-  axes[0] = Grouped(axes[0], kTileSize);
-  axes[1] = Grouped(axes[1], kTileSize);
+  const bool packed = arguments_.operands[0].vectorized;
+  axes[0] = Grouped(axes[0], kernels.tile_sizes[packed]);
+  axes[1] = Grouped(axes[1], kernels.tile_sizes[packed]);
   // With the shorter side walked first, the blocks in flight cover long runs of
   // both the input and the output.
   arguments_.x_axis = axes[0].size > axes[1].size;
   if (arguments_.x_axis == 1) std::swap(axes[0], axes[1]);
   axes.resize(axes.size() - host_axes_.size());
   arguments_.walk = Walk::Over(axes);
-  launcher_ = Launcher(kernels.tiled[arguments_.operands[0].vectorized],
-                       arguments_.walk.count, kElementwiseThreads);
+  launcher_ = Launcher(kernels.tiled[packed], arguments_.walk.count,
+                       kElementwiseThreads);
 }
 
 void Elementwise::Run(const Pointers& data, void* stream, uint64_t constant,

@@ -35,7 +35,6 @@ struct ElementwiseArguments {
 };
 
 inline constexpr int kElementwiseThreads = 256;
-inline constexpr int kTileSize = 64;
 
 // One formula for one set of dtypes. Index 0 moves single elements, and index 1
 // packs of `pack_size`.
@@ -44,6 +43,7 @@ struct ElementwiseKernels {
   const void* linear[2];
   int packs_per_thread[2];
   const void* tiled[2];
+  int tile_sizes[2];
 };
 
 enum class Formula {

@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(kElementwiseThreads)
 
 // For inputs that are contiguous along another axis (y) than the output (x).
 // They pass through shared memory, so that reads and writes both coalesce.
-template <typename F, typename Out, typename In, int kCount>
+template <typename F, typename Out, typename In, int kCount, int kTileSize>
 __global__ void __launch_bounds__(kElementwiseThreads)
     TiledKernel(const __grid_constant__ ElementwiseArguments arguments) {
   constexpr int kPacksPerLine = kTileSize / kCount;
@@ -206,7 +206,8 @@ __global__ void __launch_bounds__(kElementwiseThreads)
     Pack<In, kCount> packs[F::kInputs];
 #pragma unroll
     for (int k = 0; k < F::kInputs; ++k) {
-      if (arguments.operands[k + 1].across) {
+      // A sole input is always the transposed one.
+      if (F::kInputs == 1 || arguments.operands[k + 1].across) {
 #pragma unroll
         for (int i = 0; i < kCount; ++i)
           packs[k].Set(i, tiles[k][start + i][y]);
@@ -235,8 +236,12 @@ ElementwiseKernels Instantiate() {
                              {kSingles, kPacks},
                              {}};
   if constexpr (!std::is_same_v<In, AnyFloat>) {
-    kernels.tiled[0] = Symbol(TiledKernel<F, Out, In, 1>);
-    kernels.tiled[1] = Symbol(TiledKernel<F, Out, In, kCount>);
+    // Lines of 256 bytes reach the memory limit, if shared memory has room.
+    constexpr int kTile = sizeof(In) * F::kInputs <= 2 ? 128 : 64;
+    kernels.tiled[0] = Symbol(TiledKernel<F, Out, In, 1, 64>);
+    kernels.tiled[1] = Symbol(TiledKernel<F, Out, In, kCount, kTile>);
+    kernels.tile_sizes[0] = 64;
+    kernels.tile_sizes[1] = kTile;
   }
   return kernels;
 }

@@ -14,14 +14,15 @@ def target(request):
     return request.param
 
 
-@pytest.fixture(params=["dlpack", "attributes"])
+@pytest.fixture(params=["symbols", "dlpack", "attributes"])
 def route(request):
-    """Both ways of reading a tensor."""
-    wanted = request.param == "dlpack"
-    if _native.use_dlpack(wanted) != wanted:
-        pytest.skip("this torch has no DLPack exchange API")
-    yield
-    _native.use_dlpack(True)
+    """Each way of reading a tensor and torch's state."""
+    try:
+        if not _native.use_routes(request.param == "symbols", request.param != "attributes"):
+            pytest.skip(f"this torch lacks the {request.param} route")
+        yield
+    finally:
+        _native.use_routes(True, True)
 
 
 @pytest.fixture

@@ -35,6 +35,21 @@ without_autocast = _C._DisableAutocast
 increment_version = _C._increment_version
 
 
+def extension_path() -> str:
+    return str(_C.__file__)
+
+
+def intercepting_keys() -> list[int]:
+    """The dispatch keys that `jit.trace` and the `torch.func` transforms turn on."""
+    names = ("Tracer", "FuncTorchDynamicLayerFrontMode", "FuncTorchDynamicLayerBackMode")
+    return [int(_C._dispatch_key_parse(name)) for name in names]
+
+
+def sample_tensors() -> list[Tensor]:
+    tensor = torch.empty(1, device="cpu")
+    return [tensor, tensor[:], Parameter(tensor, requires_grad=False)]
+
+
 def _increment_takes_tuple() -> bool:
     try:
         increment_version(())

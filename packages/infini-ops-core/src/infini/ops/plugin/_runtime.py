@@ -6,12 +6,14 @@ import contextlib
 import functools
 import numbers
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from infini.ops._errors import ArgumentTypeError, ArgumentValueError
+
+_DEVICES_WITHOUT_STRIDES = ("lazy", "xla")
 
 
 def device_module(device: torch.device) -> Any:
@@ -124,13 +126,12 @@ class Placement:
                 native, f"_{device.type}_getDevice", module.current_device
             )
         # Inductor's allocator skips torch's dispatcher. It uses the current device.
-        self.empty = getattr(
-            native._dynamo.guards,
-            f"_empty_strided_{device.type}",
-            lambda shape, strides, dtype: torch.empty_strided(
-                shape, strides, dtype=dtype, device=device
-            ),
-        )
+        self.empty = getattr(native._dynamo.guards, f"_empty_strided_{device.type}", self._empty)
+
+    def _empty(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Any:
+        if self._device.type in _DEVICES_WITHOUT_STRIDES:
+            return torch.empty(shape, dtype=dtype, device=self._device)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
 
     def stream_handle(self, stream: Any) -> int:
         if isinstance(stream, numbers.Integral) and not isinstance(stream, bool):

@@ -54,10 +54,11 @@ def _flatten_and_multiply(
 
 def _route(call: Call) -> Callable[..., Any]:
     terms_of = TERMS[call.operator]
-    a, b, *_ = terms_of(*call.arguments[:-1])
-    # Torch's batched kernels mishandle some strided outputs.
-    direct = a.dim() == b.dim() == 2 or (
-        a.dim() == b.dim() == 3 and a.shape[0] == b.shape[0] and call.arguments[-1].is_contiguous()
+    a, b, c, *_ = terms_of(*call.arguments[:-1])
+    # Torch mishandles a column-major output beside a bias, and some strided batches.
+    dense = call.arguments[-1].is_contiguous()
+    direct = (a.dim() == b.dim() == 2 and (dense or c is None)) or (
+        a.dim() == b.dim() == 3 and dense and a.shape[0] == b.shape[0]
     )
     if direct and call.operator in ("mm", "bmm", "matmul"):
         product = torch.mm if a.dim() == 2 else torch.bmm
