@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import glob
 import itertools
 import os
 import stat
@@ -26,8 +27,9 @@ def read(path: Path) -> Entries:
         return {}
     if not stat.S_ISREG(status.st_mode):
         raise _format.FormatError("it is not a regular file")
-    with path.open("rb") as file:
-        return _format.loads(file.read(_format.MAX_BYTES + 1))
+    if status.st_size > _format.MAX_BYTES:
+        raise _format.FormatError(f"it is larger than {_format.MAX_BYTES >> 20} MiB")
+    return _format.loads(path.read_bytes())
 
 
 @contextlib.contextmanager
@@ -39,6 +41,9 @@ def locked(path: Path) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(filelock.FileLock(f"{path}.lock", timeout=LOCK_TIMEOUT))
+            # With the lock held, any such file is what a killed writer left.
+            for leftover in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 12}.tmp"):
+                leftover.unlink()
         except NotImplementedError:
             pass
         except OSError as error:

@@ -39,8 +39,6 @@ def _is_too_deep(data: bytes) -> bool:
 
 
 def loads(data: bytes) -> Entries:
-    if len(data) > MAX_BYTES:
-        raise FormatError(f"it is larger than {MAX_BYTES >> 20} MiB")
     text = data.decode(json.detect_encoding(data), errors="replace").strip()
     if not text:
         return {}
