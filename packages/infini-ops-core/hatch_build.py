@@ -14,7 +14,7 @@ from typing import Any
 import pybind11
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-FLAGS = ["-O2", "-std=c++17", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-Wall", "-shared"]
+FLAGS = ["-O3", "-flto=auto", "-std=c++17", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-Wall", "-shared"]
 LINK_FLAGS = ["-fno-plt", "-ldl", "-pthread", "-s"]
 
 
@@ -36,7 +36,7 @@ class DispatcherBuildHook(BuildHookInterface[Any]):
         if shutil.which(compiler[0]) is None:
             raise RuntimeError("Building infini-ops needs a C++17 compiler: install `g++`.")
         command = [*compiler, *FLAGS, *shlex.split(os.environ.get("CXXFLAGS", ""))]
-        name = "_native" + sysconfig.get_config_var("EXT_SUFFIX")
+        name: str = "_native" + sysconfig.get_config_var("EXT_SUFFIX")
         csrc, include = root / "csrc", root / "src/infini/ops/include"
         inputs = hashlib.sha256(repr((command, name, pybind11.__version__)).encode())
         for path in sorted([*include.iterdir(), *csrc.iterdir()]):
@@ -46,7 +46,7 @@ class DispatcherBuildHook(BuildHookInterface[Any]):
             return build / name
         build.mkdir(parents=True, exist_ok=True)
         includes = [csrc, include, pybind11.get_include(), sysconfig.get_path("include")]
-        # As one unit, pybind11 is parsed once and the hot path is inlined across files.
+        # As one unit, pybind11 is parsed once.
         unit = build / "unit.cc"
         unit.write_text("".join(f"#include <{path.name}>\n" for path in sorted(csrc.glob("*.cc"))))
         subprocess.check_call(

@@ -45,8 +45,8 @@ PyObject* ToPython(Action action) {
   return nullptr;
 }
 
-PyObject* CallOperator(PyObject* self, PyObject* const* arguments, size_t count,
-                       PyObject* keywords) {
+[[gnu::hot]] PyObject* CallOperator(PyObject* self, PyObject* const* arguments,
+                                    size_t count, PyObject* keywords) {
   const CallInFlight in_flight;
   return ToPython([&] {
     return reinterpret_cast<OperatorObject*>(self)->dispatcher->Call(

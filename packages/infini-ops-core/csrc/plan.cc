@@ -20,7 +20,9 @@ bool IsRawHandle(PyObject* stream) {
 }  // namespace
 
 Placement::Placement(py::handle source)
-    : index(source.attr("index")),
+    : device_type(source.attr("dlpack_type").cast<int32_t>()),
+      device_id(source.attr("index").cast<int32_t>()),
+      index(source.attr("index")),
       current_stream(source.attr("current_stream")),
       current_device(source.attr("current_device")),
       empty(source.attr("empty")),
@@ -73,7 +75,11 @@ Plan::Scope::Scope(const Plan& plan, PyObject* requested_stream) {
   bool elsewhere = false;
   if (!placement.current_stream.is_none()) {
     const auto current = [&] {
-      return AsPointer(Invoke(placement.current_stream, placement.index));
+      void* stream = nullptr;
+      return TorchBridge::Get().CurrentStream(placement.device_type,
+                                              placement.device_id, stream)
+                 ? stream
+                 : AsPointer(Invoke(placement.current_stream, placement.index));
     };
     if (!requested.is_none()) {
       elsewhere = plan.uses_current_stream_ && stream_ != current();

@@ -16,10 +16,11 @@ namespace infini_ops {
 struct Placement {
   explicit Placement(py::handle source);
 
+  int32_t device_type, device_id;
   py::object index, current_stream, current_device, empty, stream_handle, use;
 };
 
-// Mirrors the keywords of `infini.ops.plugin._candidate.Candidate.plan`.
+// Mirrors the keywords of `infini.ops.plugin._slot.Candidate.plan`.
 class Plan {
  public:
   explicit Plan(const py::kwargs& fields);

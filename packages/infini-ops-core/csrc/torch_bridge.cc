@@ -11,6 +11,7 @@ struct DlpackExchangeApi {
   const void* export_managed;
   const void* import_managed;
   int (*export_borrowed)(void* object, InfiniOpsTensor* tensor);
+  int (*current_stream)(int32_t device_type, int32_t device_id, void** stream);
 };
 
 namespace {
@@ -143,6 +144,17 @@ void TorchBridge::ReadAttributes(py::handle tensor, InfiniOpsTensor& layout,
             dimensions,
             dimensions + ndim,
             0};
+}
+
+bool TorchBridge::CurrentStream(int32_t device_type, int32_t device_id,
+                                void*& stream) const {
+  // For devices of other types torch may answer null, whatever is current.
+  constexpr int32_t kDlpackCuda = 2;
+  if (exchange_ == nullptr || device_type != kDlpackCuda) return false;
+  if (exchange_->current_stream(device_type, device_id, &stream) != 0) {
+    throw py::error_already_set();
+  }
+  return true;
 }
 
 bool TorchBridge::IsIntercepting() const {

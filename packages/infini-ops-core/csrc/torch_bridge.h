@@ -43,13 +43,20 @@ class TorchBridge {
   bool Read(PyObject* tensor, InfiniOpsTensor& layout,
             DimensionStorage& storage, bool allow_hidden = false) const;
 
+  // False where DLPack does not know the device's streams.
+  bool CurrentStream(int32_t device_type, int32_t device_id,
+                     void*& stream) const;
+
   // A dispatch mode, a tracer, a transform or forward-mode AD.
   bool IsIntercepting() const;
   bool IsGradEnabled() const {
     return symbols_ ? symbols_->is_grad_enabled()
                     : IsTrue(Invoke(is_grad_enabled_));
   }
-  bool IsDeterministic() const { return IsTrue(Invoke(is_deterministic_)); }
+  bool IsDeterministic() const {
+    return symbols_ ? symbols_->is_deterministic(symbols_->context)
+                    : IsTrue(Invoke(is_deterministic_));
+  }
 
   bool RequiresGrad(PyObject* tensor) const;
 

@@ -40,6 +40,7 @@ std::optional<TorchSymbols> TorchSymbols::Find(py::handle source) try {
   for (py::handle key : source.attr("intercepting_keys")()) {
     symbols.intercepting_keys.push_back(key.cast<uint16_t>());
   }
+  const void* (*global_context)();
   const bool complete =
       find(symbols.is_neg, "_ZN2at6native6is_negERKNS_6TensorE") &&
       find(symbols.is_conj, "_ZN2at6native7is_conjERKNS_6TensorE") &&
@@ -54,8 +55,13 @@ std::optional<TorchSymbols> TorchSymbols::Find(py::handle source) try {
            "_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv") &&
       find(symbols.function_mode_count,
            "_ZN2at4impl22PythonTorchFunctionTLS9stack_lenEv") &&
+      find(symbols.is_deterministic,
+           "_ZNK2at7Context23deterministicAlgorithmsEv") &&
+      find(global_context, "_ZN2at13globalContextEv") &&
       FindTensorOffset(source.attr("sample_tensors")(), symbols);
-  return complete ? std::optional(symbols) : std::nullopt;
+  if (!complete) return std::nullopt;
+  symbols.context = global_context();
+  return symbols;
 } catch (py::error_already_set& error) {
   if (!error.matches(PyExc_Exception)) throw;
   return std::nullopt;

@@ -30,6 +30,7 @@ struct TorchSymbols {
   }
 
   size_t tensor_offset;
+  const void* context;  // `at::globalContext()`.
   std::vector<uint16_t> intercepting_keys;
 
   bool (*is_neg)(const Tensor&);
@@ -41,6 +42,7 @@ struct TorchSymbols {
   bool (*is_key_included)(uint16_t);
   int64_t (*dispatch_mode_count)();
   int64_t (*function_mode_count)();
+  bool (*is_deterministic)(const void* context);
 
   // What the DLPack exchange API calls after unwrapping. Null in older
   // releases.

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from infini.ops import _torch_probes
 from infini.ops._errors import ArgumentTypeError, ArgumentValueError
 
 _DEVICES_WITHOUT_STRIDES = ("lazy", "xla")
@@ -111,7 +112,7 @@ class Placement:
     def __init__(self, runtime: Runtime, device: torch.device) -> None:
         self._runtime, self._device = runtime, device
         module, native = device_module(device), torch._C
-        self.index = device.index or 0
+        self.dlpack_type, self.index = _torch_probes.device_codes[device]
         self.use = functools.partial(runtime.use, device)
         self.is_capturing = functools.partial(runtime.is_capturing, device)
         self.current_stream = self.current_device = None

@@ -46,7 +46,7 @@ def _flatten_and_multiply(
         b = b.expand(*batch, depth, columns).reshape(shape[0], depth, columns)
     if c is not None and not is_bias:
         c = c.reshape(shape)
-    target = out.view(shape) if out.is_contiguous() else out.new_empty(shape)
+    target = out.view(-1).view(shape) if out.is_contiguous() else out.new_empty(shape)
     _multiply(a.reshape(*shape[:-1], depth), b, c, alpha, beta, target)
     if not out.is_contiguous():
         out.copy_(target.view(out.shape))
@@ -55,8 +55,10 @@ def _flatten_and_multiply(
 def _route(call: Call) -> Callable[..., Any]:
     terms_of = TERMS[call.operator]
     a, b, c, *_ = terms_of(*call.arguments[:-1])
-    # Torch mishandles a column-major output beside a bias, and some strided batches.
-    dense = call.arguments[-1].is_contiguous()
+    # Beside a bias, torch takes the output for row-major, even in a dimension of size 1. It also
+    # mishandles some strided batches.
+    out = call.arguments[-1]
+    dense = out.stride() == tuple(math.prod(out.shape[dim + 1 :]) for dim in range(out.dim()))
     direct = (a.dim() == b.dim() == 2 and (dense or c is None)) or (
         a.dim() == b.dim() == 3 and dense and a.shape[0] == b.shape[0]
     )
