@@ -14,7 +14,16 @@ from typing import Any
 import pybind11
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-FLAGS = ["-O3", "-flto=auto", "-std=c++17", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-Wall", "-shared"]
+FLAGS = [
+    "-O3",
+    "-flto=auto",
+    "-std=c++17",
+    "-DNDEBUG",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-Wall",
+    "-shared",
+]
 LINK_FLAGS = ["-fno-plt", "-ldl", "-pthread", "-s"]
 
 

@@ -1,8 +1,10 @@
 // The module `infini.ops._native`, and the Python type of an operator.
 
 #include <cstddef>
+#include <cstdlib>
 
 #include "dispatcher.h"
+#include "layout_class.h"
 #include "library.h"
 #include "overlap.h"
 #include "plan.h"
@@ -94,6 +96,14 @@ void CallNatively(const py::type& subclass) {
   type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
 }
 
+template <auto kFunction>
+auto OfTensor(py::handle tensor) {
+  const Frame frame(py::make_tuple(tensor));
+  if (frame.kinds[0] != Kind::kTensor)
+    throw py::type_error("expected a tensor");
+  return kFunction(*frame.values[0].as.tensor);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
@@ -118,19 +128,24 @@ PYBIND11_MODULE(_native, module) {
   module.def("use_routes", [](bool symbols, bool dlpack) {
     return TorchBridge::Get().UseRoutes(symbols, dlpack);
   });
-  module.def("overlaps_itself", [](py::handle tensor) {
-    const Frame frame(py::make_tuple(tensor));
-    return frame.kinds[0] == Kind::kTensor &&
-           OverlapsItself(*frame.values[0].as.tensor);
+  module.def("getenv", [](const char* name) {
+    const char* value = std::getenv(name);
+    return Checked(PyUnicode_DecodeFSDefault(value ? value : ""));
   });
+  module.attr("ALIGNMENT") = INFINI_OPS_MAX_ALIGNMENT;
+  module.def("overlaps_itself", OfTensor<OverlapsItself>);
+  module.def("misalignment", OfTensor<Misalignment>);
+  module.def("layout_class", OfTensor<LayoutClass>);
 
   py::class_<NativeKernel, std::shared_ptr<NativeKernel>>(module, "Kernel");
   py::class_<Library>(module, "Library")
       .def(py::init<const std::string&>())
       .def("prepare", &Library::Prepare)
       .def("list_variants", &Library::ListVariants);
+  py::class_<Placement, std::shared_ptr<Placement>>(module, "Placement")
+      .def(py::init<py::handle>());
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
-      .def(py::init([](const py::kwargs& fields) {
+      .def(py::init([](const py::args& fields) {
         return std::allocate_shared<Plan>(Pooled<Plan>(), fields);
       }))
       .def("repeat", &Plan::Repeat);

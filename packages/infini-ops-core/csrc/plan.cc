@@ -5,6 +5,19 @@
 namespace infini_ops {
 namespace {
 
+enum Field : size_t {
+  kRunner,
+  kCount,
+  kPlacement,
+  kOutputs,
+  kGuards,
+  kGuardsReadStream,
+  kRunsInTorch,
+  kReleasesGil,
+  kLabel,
+  kTraceLine
+};
+
 void* AsPointer(py::handle integer) {
   void* pointer = PyLong_AsVoidPtr(integer.ptr());
   if (pointer == nullptr && PyErr_Occurred()) throw py::error_already_set();
@@ -29,25 +42,25 @@ Placement::Placement(py::handle source)
       stream_handle(source.attr("stream_handle")),
       use(source.attr("use")) {}
 
-Plan::Plan(const py::kwargs& fields)
-    : placement_(fields["placement"]),
-      count_(fields["count"].cast<int>()),
-      trace_line_(fields["trace_line"]),
-      translate_error_(fields["translate_error"]),
-      runs_in_torch_(IsTrue(fields["runs_in_torch"])),
-      releases_gil_(IsTrue(fields["releases_gil"])) {
-  const py::object runner = fields["runner"];
+Plan::Plan(const py::args& fields)
+    : placement_(fields[kPlacement].cast<std::shared_ptr<Placement>>()),
+      count_(fields[kCount].cast<int>()),
+      trace_line_(fields[kTraceLine]),
+      label_(fields[kLabel]),
+      runs_in_torch_(IsTrue(fields[kRunsInTorch])),
+      releases_gil_(IsTrue(fields[kReleasesGil])) {
+  const py::object runner = fields[kRunner];
   if (py::isinstance<NativeKernel>(runner)) {
     kernel_ = runner.cast<std::shared_ptr<NativeKernel>>();
   } else if (!runner.is_none()) {
     function_ = runner;
   }
-  for (py::handle item : fields["outputs"]) {
+  for (py::handle item : fields[kOutputs]) {
     const auto output = item.cast<py::tuple>();
     outputs_.push_back(
         {output[0].cast<int>(), output[1], output[2], output[3]});
   }
-  for (py::handle item : fields["guards"]) {
+  for (py::handle item : fields[kGuards]) {
     const auto guard = item.cast<py::tuple>();
     guards_.push_back({guard[0], guard[1]});
   }
@@ -57,14 +70,14 @@ Plan::Plan(const py::kwargs& fields)
     workspace_dtype_ = py::module_::import("torch").attr("uint8");
   }
   const bool uses_both = workspace_shape_ || !outputs_.empty() ||
-                         IsTrue(fields["guards_read_stream"]);
+                         IsTrue(fields[kGuardsReadStream]);
   // Compiled kernels and torch's own switch to the tensors' device themselves.
   uses_current_device_ = uses_both || (function_ && !runs_in_torch_);
   uses_current_stream_ = uses_both || function_;
 }
 
 Plan::Scope::Scope(const Plan& plan, PyObject* requested_stream) {
-  const Placement& placement = plan.placement_;
+  const Placement& placement = *plan.placement_;
   py::object requested = py::reinterpret_borrow<py::object>(requested_stream);
   if (!requested.is_none()) {
     if (!IsRawHandle(requested_stream)) {
@@ -117,7 +130,7 @@ bool Plan::GuardsHold() const {
 void Plan::AllocateOutputs(Frame& frame) const {
   for (const Output& output : outputs_) {
     frame.objects[output.parameter] = frame.Own(
-        Invoke(placement_.empty, output.shape, output.strides, output.dtype));
+        Invoke(placement_->empty, output.shape, output.strides, output.dtype));
     if (kernel_ && !frame.ReadAt(output.parameter, Admit::kAnyTensor)) {
       throw py::type_error("the device's allocator gave no strided tensor");
     }
@@ -132,8 +145,8 @@ void Plan::Run(const Frame& frame, void* stream) const {
     py::object workspace;
     InfiniOpsTensor layout{};
     if (workspace_shape_) {
-      workspace = Invoke(placement_.empty, workspace_shape_, workspace_strides_,
-                         workspace_dtype_);
+      workspace = Invoke(placement_->empty, workspace_shape_,
+                         workspace_strides_, workspace_dtype_);
       DimensionStorage unused;
       if (!TorchBridge::Get().Read(workspace.ptr(), layout, unused)) {
         throw py::type_error("the device's allocator gave no strided tensor");
@@ -145,7 +158,8 @@ void Plan::Run(const Frame& frame, void* stream) const {
       Checked(
           PyObject_Vectorcall(function_.ptr(), frame.objects, count_, nullptr));
     } catch (py::error_already_set& error) {
-      Invoke(translate_error_, error.value());
+      py::module_::import("infini.ops._errors")
+          .attr("raise_as_own")(label_, error.value());
       throw;
     }
   }

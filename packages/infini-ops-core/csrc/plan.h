@@ -20,10 +20,10 @@ struct Placement {
   py::object index, current_stream, current_device, empty, stream_handle, use;
 };
 
-// Mirrors the keywords of `infini.ops.plugin._slot.Candidate.plan`.
 class Plan {
  public:
-  explicit Plan(const py::kwargs& fields);
+  // `_native.pyi` names the fields.
+  explicit Plan(const py::args& fields);
 
   // Whether torch itself runs the call, and so minds versions and lazy bits.
   bool runs_in_torch() const { return runs_in_torch_; }
@@ -59,14 +59,14 @@ class Plan {
     py::object probe, expected;
   };
 
-  Placement placement_;
+  std::shared_ptr<Placement> placement_;
   int count_;
   py::object function_;  // With no `kernel_` either, there is nothing to do.
   std::shared_ptr<NativeKernel> kernel_;
   PooledVector<Output> outputs_;
   PooledVector<Guard> guards_;
   py::object workspace_shape_, workspace_strides_, workspace_dtype_;
-  py::object trace_line_, translate_error_;
+  py::object trace_line_, label_;
   bool runs_in_torch_, releases_gil_;
   bool uses_current_stream_, uses_current_device_;
 };

@@ -110,6 +110,7 @@ HUGE = (2**23 + 16, 256)
 @pytest.mark.parametrize(
     "target", [pytest.param(p.values[0], id=p.id, marks=pytest.mark.gpu) for p in GPU_TARGETS]
 )
+@pytest.mark.whole_gpu
 def test_more_than_2_to_the_31_elements(target):
     x = torch.randn(HUGE, dtype=torch.bfloat16, device="cuda")
     out, weight = torch.empty_like(x), x[5].clone()

@@ -268,9 +268,11 @@ def test_our_writes_drop_the_oldest_environments_first(tuning_path, monkeypatch)
     old, middle, new = (entries(20, name, 100.0 * age) for age, name in enumerate("omn"))
     monkeypatch.setattr(_format, "MAX_BYTES", len(_format.dumps(middle | new)[0]) + 500)
     messages = []
-    assert _file.update(tuning_path, new | old | middle, messages.append) == middle | new
+    assert (
+        _file.update(tuning_path, new | old | middle, messages.append, pytest.fail) == middle | new
+    )
     assert messages == ["dropped its 20 oldest entries to stay under 0 MiB"]
-    kept = _file.update(tuning_path, entries(200, "n", 300.0), messages.append)
+    kept = _file.update(tuning_path, entries(200, "n", 300.0), messages.append, pytest.fail)
     assert tuning_path.stat().st_size <= _format.MAX_BYTES
     assert 35 < len(kept) < 50
     assert {key.signature for key in kept} == {f"n={n}" for n in range(200 - len(kept), 200)}

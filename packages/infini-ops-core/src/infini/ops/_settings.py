@@ -7,17 +7,18 @@ import os
 from pathlib import Path
 
 from infini.ops._errors import ArgumentValueError
+from infini.ops._native import getenv
 
 TUNING_MODES = ("online", "frozen", "off")
 _SWITCH_WORDS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 
 
 def _read(name: str) -> str:
-    return os.environ.get(name, "").strip()
+    return getenv(name).strip()  # A tenth of the cost of `os.environ`, for each plan.
 
 
 def _refuse(name: str, expected: str) -> ArgumentValueError:
-    return ArgumentValueError(f"`{name}` is {os.environ[name]!r}; set it to {expected}")
+    return ArgumentValueError(f"`{name}` is {_read(name)!r}; set it to {expected}")
 
 
 def _count(name: str, least: int) -> int | None:
@@ -38,6 +39,11 @@ def tuning_mode() -> str:
 
 def tuning_path() -> Path:
     return _resolve_path(_read("INFINI_OPS_TUNING_PATH"))
+
+
+def workload_path() -> Path | None:
+    setting = _read("INFINI_OPS_RECORD_WORKLOAD")
+    return _resolve_path(setting) if setting else None
 
 
 @functools.cache

@@ -30,7 +30,6 @@ push_function_mode = _C._push_on_torch_function_stack
 is_grad_enabled = torch.is_grad_enabled
 is_inference_mode = torch.is_inference_mode_enabled
 is_deterministic = _C._get_deterministic_algorithms
-is_any_autocast_enabled = _C._is_any_autocast_enabled
 without_autocast = _C._DisableAutocast
 increment_version = _C._increment_version
 

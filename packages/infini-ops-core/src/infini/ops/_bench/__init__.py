@@ -1,1 +1,1 @@
-"""The workloads and measurements behind `infini-ops bench`."""
+"""The workloads and measurements behind `infini-ops bench` and `infini-ops tune`."""

@@ -31,6 +31,9 @@ class Model:
     key_width: int
     vocabulary: int | None
     dtype: torch.dtype
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
 
 
 def read_model(path: Path) -> Model:
@@ -58,6 +61,10 @@ def _size(config: dict[str, Any], *names: str) -> int | None:
     return None
 
 
+def _flag(config: dict[str, Any], name: str) -> bool:
+    return str(config.get(name)).strip().lower() in ("true", "1")
+
+
 def _parse(config: Any) -> Model:
     if not isinstance(config, dict):
         raise ValueError("expected a JSON object, as in a Hugging Face `config.json`")
@@ -81,4 +88,8 @@ def _parse(config: Any) -> Model:
         (_size(config, "num_key_value_heads") or heads) * head,
         _size(config, "vocab_size"),
         _DTYPES[dtype_name],
+        # Qwen2 has this bias without a setting for it.
+        qkv_bias=_flag(config, "attention_bias") or config.get("model_type") == "qwen2",
+        output_bias=_flag(config, "attention_bias"),
+        mlp_bias=_flag(config, "mlp_bias"),
     )

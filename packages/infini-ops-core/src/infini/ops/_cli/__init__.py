@@ -2,8 +2,10 @@
 
 import typer
 
+from infini.ops._cli import cache
 from infini.ops._cli.backends import list_backends
 from infini.ops._cli.bench import bench
+from infini.ops._cli.tune import tune
 
 app = typer.Typer(
     help="Tuned operators for PyTorch on any accelerator.",
@@ -13,3 +15,5 @@ app = typer.Typer(
 )
 app.command("list-backends")(list_backends)
 app.command("bench")(bench)
+app.command("tune")(tune)
+app.add_typer(cache.app, name="cache")

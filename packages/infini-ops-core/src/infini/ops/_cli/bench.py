@@ -12,16 +12,12 @@ from rich.table import Table
 from infini.ops._bench.measure import Measurement, measure
 from infini.ops._bench.model import read_model
 from infini.ops._bench.workloads import built_in_cases, choose_platform, model_cases
-from infini.ops._cli.output import console, errors_as_messages, progress
+from infini.ops._cli.output import console, duration, errors_as_messages, progress
 
 ModelOption = typer.Option(
     help="Take the shapes from this Hugging Face config.json, or its folder."
 )
 DeviceOption = typer.Option(help="A torch device or a platform. Default: the best one present.")
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
 
 
 def _cells(result: Measurement) -> list[str]:
@@ -30,7 +26,7 @@ def _cells(result: Measurement) -> list[str]:
     return [
         f"{'FAIL' if result.failure else 'PASS'} {result.error:.0e}",
         result.slot,
-        _duration(result.seconds),
+        duration(result.seconds),
         f"{result.seconds / result.torch_seconds:.2f}",
     ]
 

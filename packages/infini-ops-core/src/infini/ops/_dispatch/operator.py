@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -64,10 +66,7 @@ class Operator(_native.Operator):
     def _build_plan(
         self, values: tuple[Any, ...], config: Any, implementation_index: Any, stream: Any
     ) -> _native.Plan:
-        build = _build_plan
-        # After a graph break Dynamo would compile the tuner. Importing it takes a second.
-        if disable := getattr(sys.modules.get("torch._dynamo"), "disable", None):
-            build = disable(build)
+        build = _untraced_build_plan() if "torch._dynamo.decorators" in sys.modules else _build_plan
         config = self._resolve_config(config, implementation_index)
         return build(self._declaration, values, config, stream)
 
@@ -119,3 +118,10 @@ def _build_plan(
     return selection.candidate.plan(
         call, platform.placement, selection.guards, _settings.trace_calls()
     )
+
+
+@functools.cache
+def _untraced_build_plan() -> Callable[..., _native.Plan]:
+    """After a graph break Dynamo would compile the tuner. Importing it just in case takes 1 s."""
+    untraced: Callable[..., _native.Plan] = torch.compiler.disable(_build_plan)
+    return untraced

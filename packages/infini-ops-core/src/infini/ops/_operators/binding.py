@@ -33,6 +33,8 @@ class Source(NamedTuple):
 
 def number_type(value: Any) -> type | None:
     """The builtin that a Python, NumPy or symbolic number stands for."""
+    if type(value) in (int, float):
+        return type(value)
     if isinstance(value, torch.Tensor):
         return None
     if isinstance(value, (bool, torch.SymBool)):

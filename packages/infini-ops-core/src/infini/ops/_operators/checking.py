@@ -57,6 +57,9 @@ def _is_visitor(parameter: Parameter, tensor: torch.Tensor) -> bool:
 
 def device_of(declaration: Declaration, values: Sequence[Any]) -> torch.device:
     tensors = declaration.tensors(values)
+    devices = {tensor.device for _, tensor in tensors}
+    if len(devices) == 1:
+        return devices.pop()
     residents = [pair for pair in tensors if not _is_visitor(*pair)] or tensors[:1]
     first, device = residents[0][0], residents[0][1].device
     for parameter, tensor in residents[1:]:
@@ -77,9 +80,16 @@ def allocate(result: Result, device: torch.device) -> torch.Tensor:
     return torch.empty(result.shape, dtype=result.dtype, device=device)
 
 
+def _ends_with(shape: tuple[int, ...], tail: tuple[int, ...]) -> bool:
+    return not tail or shape[-len(tail) :] == tail
+
+
 def broadcast_shape(**shapes: Sequence[int]) -> tuple[int, ...]:
-    """Unlike `torch.broadcast_shapes`, names the arguments and imports no `sympy`."""
-    result = [1] * max(map(len, shapes.values()))
+    """Of two shapes. Unlike `torch.broadcast_shapes`, names them and imports no `sympy`."""
+    first, second = map(tuple, shapes.values())
+    if _ends_with(first, second):
+        return first
+    result = [1] * max(len(first), len(second))
     for shape in shapes.values():
         for dim, size in enumerate(shape, len(result) - len(shape)):
             if result[dim] == 1:
@@ -91,7 +101,10 @@ def broadcast_shape(**shapes: Sequence[int]) -> tuple[int, ...]:
 
 
 def require_broadcast(name: str, shape: Sequence[int], target: Sequence[int]) -> None:
-    if broadcast_shape(**{name: shape, "result": target}) != tuple(target):
+    target = tuple(target)
+    if not _ends_with(target, tuple(shape)) and (
+        broadcast_shape(result=target, **{name: shape}) != target
+    ):
         raise ArgumentValueError(
             f"`{name}` has shape {list(shape)}, which does not broadcast to {list(target)}"
         )

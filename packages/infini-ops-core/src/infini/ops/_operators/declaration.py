@@ -56,11 +56,11 @@ class Parameter:
     # timed with the first.
     trials: tuple[float, ...] = ()
 
-    @property
+    @cached_property
     def is_output(self) -> bool:
         return self.kind is Kind.OUTPUT
 
-    @property
+    @cached_property
     def is_keyed(self) -> bool:
         """Whether another value needs another plan."""
         return self.kind in (Kind.INTEGER, Kind.FLAG, Kind.TEXT, Kind.DTYPE)
@@ -120,6 +120,10 @@ class Declaration:
     def output_positions(self) -> tuple[int, ...]:
         return tuple(i for i, parameter in enumerate(self.parameters) if parameter.is_output)
 
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        return {parameter.name: i for i, parameter in enumerate(self.canonical)}
+
     @property
     def class_name(self) -> str:
         return "".join(word.capitalize() for word in self.name.split("_"))
@@ -136,10 +140,10 @@ class Declaration:
     def tensors(self, arguments: Sequence[Any]) -> list[tuple[Parameter, torch.Tensor]]:
         found = []
         for parameter, value in zip(self.parameters, arguments, strict=False):
-            if parameter.kind is Kind.TENSORS:
-                found += [(parameter, item) for item in value]
-            elif isinstance(value, torch.Tensor):
+            if isinstance(value, torch.Tensor):
                 found.append((parameter, value))
+            elif isinstance(value, (list, tuple)):
+                found += [(parameter, item) for item in value]
         return found
 
     def bytes_moved(self, arguments: Sequence[Any]) -> int:

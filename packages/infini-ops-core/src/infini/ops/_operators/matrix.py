@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from infini.ops._errors import ArgumentTypeError, ArgumentValueError
-from infini.ops._operators.binding import number_type
 from infini.ops._operators.checking import broadcast_shape, require_broadcast
 from infini.ops._operators.declaration import (
     Accuracy,
@@ -27,56 +26,64 @@ from infini.ops._operators.sizes import bucket
 
 
 class Terms(NamedTuple):
+    """`gemm`'s arguments."""
+
     a: Tensor
     b: Tensor
     c: Tensor | None = None
     alpha: Any = 1
     beta: Any = 1
+    trans_a: bool = False
+    trans_b: bool = False
 
+    def factors(self) -> tuple[Tensor, Tensor]:
+        return self.a.mT if self.trans_a else self.a, self.b.mT if self.trans_b else self.b
 
-def _gemm_terms(
-    a: Tensor, b: Tensor, c: Tensor | None, alpha: Any, beta: Any, trans_a: bool, trans_b: bool
-) -> Terms:
-    return Terms(a.mT if trans_a else a, b.mT if trans_b else b, c, alpha, beta)
+    def shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of `factors`, without the cost of making views."""
+        a, b = tuple(self.a.shape), tuple(self.b.shape)
+        return (
+            (*a[:-2], a[-1], a[-2]) if self.trans_a else a,
+            (*b[:-2], b[-1], b[-2]) if self.trans_b else b,
+        )
 
 
 # From each operator's canonical arguments, less its output.
 TERMS: dict[str, Callable[..., Terms]] = {
-    "gemm": _gemm_terms,
+    "gemm": Terms,
     "matmul": Terms,
     "mm": Terms,
     "bmm": Terms,
     "addmm": lambda input, mat1, mat2, beta, alpha: Terms(mat1, mat2, input, alpha, beta),
-    "linear": lambda input, weight, bias: Terms(
-        input, weight.mT if weight.dim() > 1 else weight, bias
-    ),
+    "linear": lambda input, weight, bias: Terms(input, weight, bias, 1, 1, False, weight.dim() > 1),
 }
 
 
 def _infer(terms: Terms, names: tuple[str, ...]) -> tuple[Result]:
-    a, b, c = terms[:3]
-    for name, tensor in zip(names[1:], (b, c), strict=False):
-        if tensor is not None and tensor.dtype != a.dtype:
+    dtype, c = terms.a.dtype, terms.c
+    for position, tensor in ((1, terms.b), (2, c)):
+        if tensor is not None and tensor.dtype != dtype:
             raise ArgumentTypeError(
-                f"`{names[0]}` has dtype {a.dtype}, but `{name}` has {tensor.dtype}; cast one"
+                f"`{names[0]}` has dtype {dtype}, but `{names[position]}` has {tensor.dtype}; "
+                "cast one"
             )
-    if complex in (number_type(terms.alpha), number_type(terms.beta)) and not a.is_complex():
+    if complex in (type(terms.alpha), type(terms.beta)) and not dtype.is_complex:
         raise ArgumentTypeError("`alpha` and `beta` can be complex only for complex tensors")
-    depth = b.shape[-2] if b.dim() > 1 else b.shape[0]
-    if a.shape[-1] != depth:
+    a, b = terms.shapes()
+    if a[-1] != b[-2 if len(b) > 1 else 0]:
         raise ArgumentValueError(
-            f"the inner sizes differ: `{names[0]}` is multiplied as shape {list(a.shape)} and "
-            f"`{names[1]}` as shape {list(b.shape)}"
+            f"the inner sizes differ: `{names[0]}` is multiplied as shape {list(a)} and "
+            f"`{names[1]}` as shape {list(b)}"
         )
-    batch = broadcast_shape(**{names[0]: a.shape[:-2], names[1]: b.shape[:-2]})
-    shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.dim() > 1 else ()))
+    batch = broadcast_shape(**{names[0]: a[:-2], names[1]: b[:-2]}) if len(b) > 2 else a[:-2]
+    shape = batch + a[-2:-1] + (b[-1:] if len(b) > 1 else ())
     if c is not None:
         require_broadcast(names[2], c.shape, shape)
-    return (Result(shape, a.dtype),)
+    return (Result(shape, dtype),)
 
 
 def _reference(terms: Terms) -> tuple[Tensor]:
-    a, b, c, alpha, beta = terms
+    (a, b), c, alpha, beta = terms.factors(), terms.c, terms.alpha, terms.beta
     if not (a.is_floating_point() or a.is_complex()):
         alpha, beta = int(alpha), int(beta)
     result = torch.matmul(widen(a), widen(b)).mul_(alpha)
@@ -84,18 +91,18 @@ def _reference(terms: Terms) -> tuple[Tensor]:
 
 
 def _sizes(terms: Terms, out: Tensor, has_weight: bool) -> dict[str, object]:
-    a, b = terms.a, terms.b
-    n, k = b.shape[-1] if b.dim() > 1 else 1, a.shape[-1]
-    if b.dim() > 2:
-        batch = math.prod(out.shape[: -2 if a.dim() > 1 else -1])
-        m = a.shape[-2] if a.dim() > 1 else 1
+    a, b = terms.shapes()
+    n, k = b[-1] if len(b) > 1 else 1, a[-1]
+    if len(b) > 2:
+        batch = math.prod(out.shape[: -2 if len(a) > 1 else -1])
+        m = a[-2] if len(a) > 1 else 1
         return {"batch": bucket(batch), "m": bucket(m), "n": bucket(n), "k": bucket(k)}
-
-    def fixed(size: int) -> object:
-        # An odd size in a plain product is more likely a growing sequence than a weight's.
-        return size if has_weight or size % 64 == 0 else f"~{bucket(size)}"
-
-    return {"m": bucket(math.prod(a.shape[:-1])), "n": fixed(n), "k": fixed(k)}
+    # An odd size in a plain product is more likely a growing sequence than a weight's.
+    return {
+        "m": bucket(math.prod(a[:-1])),
+        "n": n if has_weight or n % 64 == 0 else f"~{bucket(n)}",
+        "k": k if has_weight or k % 64 == 0 else f"~{bucket(k)}",
+    }
 
 
 def _declare(
@@ -110,12 +117,13 @@ def _declare(
     """`names` are those of `a`, `b` and `c`; `ranks` bound the first two's dimensions."""
     positions = [[parameter.name for parameter in parameters].index(n) for n in names[:2]]
 
+    least, most = ranks
+    wanted = f"{least}" if least == most else f"at least {least}"
+
     def terms_of(arguments: tuple[Any, ...]) -> Terms:
         return TERMS[name](*arguments[:-1])
 
     def infer(*arguments: Any) -> tuple[Result]:
-        least, most = ranks
-        wanted = f"{least}" if least == most else f"at least {least}"
         for position in positions:
             if not least <= arguments[position].dim() <= most:
                 raise ArgumentValueError(
@@ -136,7 +144,7 @@ def _declare(
         infer=infer,
         reference=lambda *arguments: _reference(terms_of(arguments)),
         sizes=lambda *arguments: _sizes(terms_of(arguments), arguments[-1], name == "linear"),
-        flops=lambda *arguments: 2 * arguments[-1].numel() * terms_of(arguments).a.shape[-1],
+        flops=lambda *arguments: 2 * arguments[-1].numel() * terms_of(arguments).shapes()[0][-1],
         accuracy=Accuracy.PRODUCT,
         samples=samples,
         short_forms=short_forms,

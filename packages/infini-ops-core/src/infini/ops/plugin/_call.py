@@ -18,6 +18,9 @@ from infini.ops._operators.declaration import Accuracy, Declaration
 # A plan is rebuilt once the probe returns anything else.
 Guard = tuple[Callable[[], object], object]
 
+_CPU = torch.device("cpu")
+_TF32_DTYPES = (torch.float32, torch.complex64)
+
 
 class Call:
     """One call's arguments: `call["input"]`, or `call.arguments` in canonical order.
@@ -54,25 +57,21 @@ class Call:
                 )
         self.arguments = tuple(arguments)
 
+        self._on_cpu = self.device == _CPU
+        self._is_empty = all(0 in result.shape for result in self._results)
+
         self._guards: list[Guard] = []
         self.allow_tf32 = False
         dtype = self._results[0].dtype
-        if (
-            declaration.accuracy is Accuracy.PRODUCT
-            and dtype in (torch.float32, torch.complex64)
-            and self.device.type != "cpu"
-        ):
+        if dtype in _TF32_DTYPES and not self._on_cpu and declaration.accuracy is Accuracy.PRODUCT:
             self._guards.append((_torch_probes.tf32_setting, _torch_probes.tf32_setting()))
             self.allow_tf32 = _torch_probes.allows_tf32()
-        inputs = {t.dtype for p, t in declaration.tensors(values) if not p.is_output}
-        if dtype not in inputs:  # Integers may have been promoted to the default dtype.
+        # Integers may have been promoted to the default dtype.
+        if getattr(values[0], "dtype", dtype) != dtype:
             self._guards.append((torch.get_default_dtype, torch.get_default_dtype()))
 
     def __getitem__(self, name: str) -> Any:
-        for parameter, value in zip(self._declaration.canonical, self.arguments, strict=True):
-            if parameter.name == name:
-                return value
-        raise KeyError(f"`{self.operator}` has no parameter `{name}`")
+        return self.arguments[self._declaration.positions[name]]
 
     def _with(self, arguments: Sequence[Any]) -> Call:
         """The same call on other tensors of the same layouts, with every output given."""
@@ -85,8 +84,10 @@ class Call:
         return [self.arguments[position] for position in self._declaration.output_positions]
 
     @property
-    def _is_empty(self) -> bool:
-        return all(output.numel() == 0 for output in self._outputs)
+    def _work(self) -> int:
+        """Bytes plus operations: a rough measure of how long it takes."""
+        declaration = self._declaration
+        return declaration.bytes_moved(self.arguments) + declaration.flops(*self.arguments)
 
     @property
     def _tolerances(self) -> list[float]:

@@ -36,6 +36,7 @@ class Platform:
         self.placement = Placement(self.runtime, device)
 
         self.slots: dict[str, dict[int, Slot]] = {name: {} for name in DECLARATIONS}
+        self.slots_by_name: dict[tuple[str, str, str], Slot] = {}
         self.refusals: dict[str, list[str]] = {backend.name: [] for backend in self.backends}
         for backend, offered in serving:
             for implementation in offered:
@@ -43,7 +44,8 @@ class Platform:
                 if reason := self._refusal(backend, implementation):
                     self.refusals[backend.name].append(f"`{operator}` in slot {index}: {reason}")
                 else:
-                    self.slots[operator][index] = Slot(backend, implementation)
+                    slot = self.slots[operator][index] = Slot(backend, implementation)
+                    self.slots_by_name[operator, backend.name, implementation.name] = slot
         self.slots = {name: dict(sorted(slots.items())) for name, slots in self.slots.items()}
 
     def _refusal(self, backend: Backend, implementation: Implementation) -> str | None:
@@ -63,9 +65,8 @@ class Platform:
         filled = self.slots[declaration.name]
         if index in filled:
             return f"the slot is already taken by `{filled[index].backend.name}`"
-        for slot in filled.values():
-            if slot.backend is backend and slot.implementation.name == implementation.name:
-                return f"its slot {slot.index} is also named `{implementation.name}`"
+        if twin := self.slots_by_name.get((declaration.name, backend.name, implementation.name)):
+            return f"its slot {twin.index} is also named `{implementation.name}`"
         return None
 
     def slot(self, operator: str, index: int) -> Slot:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from infini.ops import _torch_probes
+from infini.ops import _native, _torch_probes
 from infini.ops._errors import ArgumentTypeError, ArgumentValueError
 
 _DEVICES_WITHOUT_STRIDES = ("lazy", "xla")
@@ -128,6 +128,7 @@ class Placement:
             )
         # Inductor's allocator skips torch's dispatcher. It uses the current device.
         self.empty = getattr(native._dynamo.guards, f"_empty_strided_{device.type}", self._empty)
+        self.native = _native.Placement(self)
 
     def _empty(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Any:
         if self._device.type in _DEVICES_WITHOUT_STRIDES:

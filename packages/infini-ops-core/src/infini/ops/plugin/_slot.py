@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from infini.ops import _native
-from infini.ops._errors import describe, raise_as_own
+from infini.ops._errors import describe
 from infini.ops.plugin._call import Call, Guard
 from infini.ops.plugin._records import Backend, Implementation
 from infini.ops.plugin._runtime import Placement
@@ -59,8 +58,7 @@ class Slot:
         return []
 
 
-@dataclass(frozen=True)
-class Candidate:
+class Candidate(NamedTuple):
     """One variant of a slot, prepared for a call."""
 
     slot: Slot
@@ -70,29 +68,27 @@ class Candidate:
     def plan(
         self, call: Call, placement: Placement, guards: Sequence[Guard] = (), traced: bool = False
     ) -> _native.Plan:
-        slot, declaration = self.slot, call._declaration
+        slot = self.slot
         releases_gil = isinstance(self.runner, _native.Kernel) and (
-            slot.implementation.synchronizes
-            or (
-                call.device.type == "cpu"
-                and declaration.bytes_moved(call.arguments) + declaration.flops(*call.arguments)
-                >= _LONG_CALL_WORK
-            )
+            slot.implementation.synchronizes or (call._on_cpu and call._work >= _LONG_CALL_WORK)
         )
-        omitted = {position: call.arguments[position] for position in call._omitted}
+        outputs = []
+        for position in call._omitted:
+            tensor = call.arguments[position]
+            outputs.append((position, tuple(tensor.shape), tensor.stride(), tensor.dtype))
+        guards_read_stream = placement.is_capturing in [probe for probe, _ in guards]
+        runs_in_torch = slot.index == TORCH_SLOT and self.runner is not None
         return _native.Plan(
-            runner=self.runner,
-            count=len(call.arguments),
-            placement=placement,
-            outputs=[(i, tuple(t.shape), t.stride(), t.dtype) for i, t in omitted.items()],
-            guards=[*call._guards, *guards],
-            guards_read_stream=any(probe is placement.is_capturing for probe, _ in guards),
-            runs_in_torch=slot.index == TORCH_SLOT and self.runner is not None,
-            releases_gil=releases_gil,
-            translate_error=functools.partial(
-                raise_as_own, f"`{call.operator}` failed in slot {slot.index}"
-            ),
-            trace_line=self._trace_line(call) if traced else None,
+            self.runner,
+            len(call.arguments),
+            placement.native,
+            outputs,
+            [*call._guards, *guards],
+            guards_read_stream,
+            runs_in_torch,
+            releases_gil,
+            f"`{call.operator}` failed in slot {slot.index}",
+            self._trace_line(call) if traced else None,
         )
 
     def _trace_line(self, call: Call) -> str:

@@ -10,11 +10,14 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from infini.ops.tuning import _format
 from infini.ops.tuning._entry import Entries, merge
 
 LOCK_TIMEOUT = 10.0
+
+Notify = Callable[[str], None]
 
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
@@ -32,34 +35,39 @@ def read(path: Path) -> Entries:
     return _format.loads(path.read_bytes())
 
 
+def lock_type() -> Any:
+    """Imported on first use, since it takes 20 ms."""
+    import filelock
+
+    return filelock.FileLock
+
+
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Raises `TimeoutError` after `LOCK_TIMEOUT`. Goes on unlocked where there are no locks."""
-    import filelock
-
     path.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(filelock.FileLock(f"{path}.lock", timeout=LOCK_TIMEOUT))
+            stack.enter_context(lock_type()(f"{path}.lock", timeout=LOCK_TIMEOUT))
             # With the lock held, any such file is what a killed writer left.
             for leftover in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 12}.tmp"):
                 leftover.unlink()
-        except NotImplementedError:
-            pass
+        except RuntimeError:
+            pass  # Unsupported, or first needed so late in shutdown that its import fails.
         except OSError as error:
             if error.errno not in _NO_LOCKS:
                 raise
         yield
 
 
-def update(path: Path, additions: Entries, notify: Callable[[str], None]) -> Entries:
+def update(path: Path, additions: Entries, notify: Notify, on_damage: Notify) -> Entries:
     """Merges `additions` into the file, and returns all that it then holds."""
     with locked(path):
         try:
             existing = read(path)
         except _format.DamagedError:
             existing = {}
-            _move_aside(path)
+            on_damage(f"was damaged, and is kept as {_move_aside(path)}")
         entries = merge(existing, additions)
         data, dropped = _format.dumps(entries)
         _replace(path, data)
@@ -72,9 +80,9 @@ def update(path: Path, additions: Entries, notify: Callable[[str], None]) -> Ent
     return entries
 
 
-def _move_aside(path: Path) -> None:
+def _move_aside(path: Path) -> Path:
     names = (Path(f"{path}.damaged{number or ''}") for number in itertools.count())
-    path.rename(next(name for name in names if not name.exists()))
+    return path.rename(next(name for name in names if not name.exists()))
 
 
 def _replace(path: Path, data: bytes) -> None:

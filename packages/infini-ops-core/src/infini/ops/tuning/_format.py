@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import collections
+import gc
 import json
-import math
 import re
 from typing import Any
 
@@ -39,6 +39,17 @@ def _is_too_deep(data: bytes) -> bool:
 
 
 def loads(data: bytes) -> Entries:
+    # Collections would take half the time, and more as the file grows. Nothing here is cyclic.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return _parse(data)
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _parse(data: bytes) -> Entries:
     text = data.decode(json.detect_encoding(data), errors="replace").strip()
     if not text:
         return {}
@@ -66,24 +77,23 @@ def _field(record: Any, name: str, kind: Any, default: Any = None) -> Any:
     return value
 
 
-def _number(record: Any, name: str) -> float:
-    value = float(_field(record, name, (int, float), 0))
-    if not 0 <= value < math.inf:
-        raise ValueError(f"`{name}` must be finite and not negative")
-    return value
+def _is_time(value: Any) -> bool:
+    return type(value) in (float, int) and 0 <= value < 1e18
 
 
 def _read_outcomes(records: list[Any]) -> tuple[Outcome, ...]:
-    return tuple(
-        Outcome(
-            _field(record, "backend", str),
-            _field(record, "implementation", str),
-            _field(record, "variant", str, ""),
-            None if record.get("seconds") is None else _number(record, "seconds"),
-            _field(record, "reason", str, ""),
-        )
-        for record in records
-    )
+    """Checks inline: most of a file is outcomes."""
+    outcomes = []
+    for record in records:
+        get = record.get if type(record) is dict else {}.get
+        backend, implementation, seconds = get("backend"), get("implementation"), get("seconds")
+        variant, reason = get("variant", ""), get("reason", "")
+        if not type(backend) is type(implementation) is type(variant) is type(reason) is str:
+            raise ValueError("`backend`, `implementation`, `variant` and `reason` must be strings")
+        if seconds is not None and not _is_time(seconds):
+            raise ValueError("`seconds` must be a number that is not negative")
+        outcomes.append(tuple.__new__(Outcome, (backend, implementation, variant, seconds, reason)))
+    return tuple(outcomes)
 
 
 def _read_entries(document: dict[str, Any]) -> Entries:
@@ -99,14 +109,16 @@ def _read_entries(document: dict[str, Any]) -> Entries:
                 key = Key(
                     environment, _field(record, "operator", str), _field(record, "signature", str)
                 )
+                if not _is_time(recorded := record.get("recorded", 0)):
+                    raise ValueError("`recorded` must be a Unix time")
                 entry = Entry(
-                    _number(record, "recorded"),
+                    recorded,
                     _read_outcomes(_field(record, "ranking", list)),
                     _read_outcomes(_field(record, "rejected", list, [])),
                 )
                 if entries.setdefault(key, entry).recorded < entry.recorded:
                     entries[key] = entry
-    except (ValueError, OverflowError) as error:
+    except ValueError as error:
         raise DamagedError(
             f"in environment {group_number}, entry {entry_number}: {error}"
         ) from None

@@ -7,23 +7,24 @@ import contextlib
 import itertools
 import os
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
 from infini.ops import _native, _settings
-from infini.ops._errors import ArgumentValueError
+from infini.ops._errors import ArgumentValueError, InfiniOpsError
 from infini.ops.plugin._call import Call, Guard
 from infini.ops.plugin._platform import Platform
-from infini.ops.plugin._slot import Slot
+from infini.ops.plugin._slot import TORCH_SLOT, Slot
 from infini.ops.tuning._entry import Entry, Key, Outcome
 from infini.ops.tuning._signature import signature
 from infini.ops.tuning._store import current_store, flush_all
-from infini.ops.tuning._tuner import MEMORY_BUDGET, memory_needed, name_of, tune
+from infini.ops.tuning._tuner import MEMORY_BUDGET, Runs, memory_needed, name_of, tune
 from infini.ops.tuning._verification import is_out_of_memory
+from infini.ops.tuning._workload import record_call
 
-# With no rival, slot 8 is timed only for the record: up to this many bytes plus operations.
 _UNCONTESTED_WORK = 1 << 25
 _MAX_RETRY_DELAY = 4096
 
@@ -79,7 +80,8 @@ def _override_mode(override: list[str]) -> Iterator[None]:
 
 
 def current_mode() -> str:
-    return next((name for [name] in reversed(_mode_overrides)), None) or _settings.tuning_mode()
+    latest = _mode_overrides[-1:]
+    return latest[0][0] if latest else _settings.tuning_mode()
 
 
 def key_of(call: Call, platform: Platform) -> Key:
@@ -90,58 +92,75 @@ def resolve(
     outcomes: Sequence[Outcome], call: Call, platform: Platform
 ) -> Iterator[tuple[Slot, Outcome]]:
     """Pairs each outcome whose implementation is installed with its slot."""
-    slots = {name_of(slot)[:2]: slot for slot in platform.slots[call.operator].values()}
     for outcome in outcomes:
-        if slot := slots.get(outcome[:2]):
+        if slot := platform.slots_by_name.get((call.operator, *outcome[:2])):
             yield slot, outcome
 
 
 def consult(call: Call, platform: Platform, may_measure: bool) -> Answer:
     active_mode = current_mode()
+    if call._is_empty:
+        return Answer()
+    if workload := _settings.workload_path():
+        record_call(call, workload)
     # A stored choice rests on timings too, which differ from run to run.
-    if active_mode == "off" or call.deterministic or call._is_empty:
+    if active_mode == "off" or call.deterministic:
         return Answer()
     key, store = key_of(call, platform), current_store()
     answer = Answer(store.get(key))
-    contested = len(platform.slots[call.operator]) > 1
-    if contested and call.device.type == "cpu":
+    if call._on_cpu and _is_contested(call, platform):
         answer.guards.append((torch.get_num_threads, torch.get_num_threads()))
     if answer.entry or active_mode == "frozen" or not may_measure:
         return answer
-    if not contested and _work(call) > _UNCONTESTED_WORK:
+    if not _is_worth_measuring(call, platform) or memory_needed(call, platform) > MEMORY_BUDGET:
         return answer
-    # One at a time on a device: rivals for it would spoil the timings.
-    with _device_locks.setdefault(call.device, threading.RLock()):
-        answer.entry = store.get(key)
-        if answer.entry is None:
-            _measure(call, platform, key, answer)
-            if answer.entry:
-                store.put(key, answer.entry)
+    try:
+        answer.entry, answer.is_fresh = _measure(call, platform, key)
+        _memory_failures.pop(key, None)
+    except InfiniOpsError:
+        raise  # A bad setting.
+    except Exception as error:
+        # If memory is not the cause, torch has no kernel for it, and the call will say so.
+        if is_out_of_memory(error):
+            answer.guards.append(_retry_later(key))
     return answer
 
 
-def _work(call: Call) -> int:
-    return call._declaration.bytes_moved(call.arguments) + call._declaration.flops(*call.arguments)
+def tune_ahead(call: Call, platform: Platform) -> bool:
+    """Stores a choice in any mode, with no budget but free memory. False if one was there."""
+    key, store = key_of(call, platform), current_store()
+    if store.get(key) or call._is_empty:
+        return False
+    if _is_worth_measuring(call, platform):
+        return _measure(call, platform, key)[1]
+    only = name_of(platform.slot(call.operator, TORCH_SLOT))
+    store.put(key, Entry(round(time.time(), 3), (only,)))
+    return True
 
 
-def _measure(call: Call, platform: Platform, key: Key, answer: Answer) -> None:
+def _is_contested(call: Call, platform: Platform) -> bool:
+    return len(platform.slots[call.operator]) > 1
+
+
+def _is_worth_measuring(call: Call, platform: Platform) -> bool:
+    """With no rival, slot 8 is timed for the record only where that disturbs nothing."""
+    if _is_contested(call, platform):
+        return True
+    return call._on_cpu and call._work <= _UNCONTESTED_WORK
+
+
+def _measure(call: Call, platform: Platform, key: Key) -> tuple[Entry, bool]:
+    """The entry, and whether this thread measured it."""
     global _tunings
-    needed = memory_needed(call, platform)
-    if needed > MEMORY_BUDGET:
-        return
-    _settings.tuning_warmup(), _settings.tuning_repeat()  # A bad value is the user's to see.
-    try:
-        with platform.runtime.measuring(call.device):
-            if not platform.runtime.has_memory(call.device, 2 * needed):
-                raise MemoryError
-        answer.entry, answer.is_fresh = tune(call, platform), True
-    except Exception as error:
-        if is_out_of_memory(error):
-            answer.guards.append(_retry_later(key))
-        # Otherwise torch cannot compute the reference, and the call itself will say why.
-        return
-    _tunings += 1
-    _memory_failures.pop(key, None)
+    store, runs = current_store(), Runs(_settings.tuning_warmup(), _settings.tuning_repeat())
+    # One at a time on a device: rivals for it would spoil the timings.
+    with _device_locks.setdefault(call.device, threading.RLock()):
+        if entry := store.get(key):
+            return entry, False
+        entry = tune(call, platform, runs)
+        store.put(key, entry)
+        _tunings += 1
+    return entry, True
 
 
 def _retry_later(key: Key) -> Guard:

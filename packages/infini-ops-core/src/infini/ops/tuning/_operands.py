@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from infini.ops._native import misalignment
 from infini.ops._operators.declaration import Kind
 from infini.ops._operators.dtypes import compute_dtype, is_integral
 from infini.ops.plugin._call import Call
-from infini.ops.tuning._signature import misalignment
 
 # Larger tensors repeat this many random values. A prime, so that no row repeats another soon.
 _PERIOD = 65537

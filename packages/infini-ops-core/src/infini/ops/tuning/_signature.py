@@ -2,43 +2,23 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 
+from infini.ops._native import layout_class
 from infini.ops._operators.declaration import Kind
 from infini.ops.plugin._call import Call
 
-ALIGNMENT = 16
 
-
-def misalignment(tensor: torch.Tensor) -> int:
-    """In bytes."""
-    try:
-        return tensor.data_ptr() % ALIGNMENT
-    except RuntimeError:  # The device hides its memory.
-        return 0
-
-
-def _layout(tensor: torch.Tensor) -> str:
-    strides = [
-        stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1
-    ]
-    if tensor.is_contiguous():
-        layout = ""
-    elif 0 in strides:
-        layout = "/expanded"
-    elif strides[-1] == 1:
-        layout = "/rows"
-    else:
-        layout = "/transposed" if 1 in strides else "/strided"
-    size = tensor.element_size()
-    if misalignment(tensor) or any(step > 1 and step * size % ALIGNMENT for step in strides):
-        layout += "/unaligned"
-    return layout
+@functools.cache
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _describe(tensor: torch.Tensor, device: torch.device) -> str:
     elsewhere = "" if tensor.device == device else f"@{tensor.device.type}"
-    return str(tensor.dtype).removeprefix("torch.") + _layout(tensor) + elsewhere
+    return dtype_name(tensor.dtype) + layout_class(tensor) + elsewhere
 
 
 def signature(call: Call) -> str:
@@ -54,7 +34,7 @@ def signature(call: Call) -> str:
             words.append(f"{parameter.name}={value}")
     if call.allow_tf32:
         words.append("tf32")
-    if call.device.type == "cpu":
+    if call._on_cpu:
         words.append(f"threads={torch.get_num_threads()}")
     if call.extension is not None:
         words.append(f"extension={call.extension}")

@@ -45,6 +45,10 @@ class Store:
     def get(self, key: Key) -> Entry | None:
         return self._loaded().get(key)
 
+    @property
+    def has_pending(self) -> bool:
+        return bool(self._pending)
+
     def snapshot(self) -> Entries:
         with self._lock:
             return dict(self._loaded())
@@ -58,6 +62,7 @@ class Store:
 
     def _start_writer(self) -> bool:
         if self._writer is None:
+            _file.lock_type()  # A fork in the midst of the writer's import would hang the child.
             # Not a daemon, so that exit waits for it, in `multiprocessing` workers too.
             writer = threading.Thread(target=self._write, name="infini-ops-tuning", daemon=False)
             try:
@@ -90,7 +95,7 @@ class Store:
             if not pending:
                 return True
             try:
-                written = _file.update(self.path, pending, self._notify)
+                written = _file.update(self.path, pending, self._notify, self._warn)
             except (OSError, FormatError) as error:
                 self._warn(f"cannot be written, so results are kept in memory: {error}")
                 return isinstance(error, TimeoutError)

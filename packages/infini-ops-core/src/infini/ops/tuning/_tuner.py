@@ -6,11 +6,11 @@ import contextlib
 import itertools
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from infini.ops import _settings, _torch_probes
+from infini.ops import _torch_probes
 from infini.ops._errors import describe
 from infini.ops._native import Plan
 from infini.ops.plugin._call import Call
@@ -28,6 +28,13 @@ _SAMPLE_SECONDS = 200e-6
 _MAX_BATCH = 32
 # Smaller weights take less time to read than a launch does, cached or not.
 _MIN_COLD_BYTES = 1 << 20
+
+
+class Runs(NamedTuple):
+    """Per candidate; `None` leaves it to the tuner."""
+
+    warmup: int | None
+    samples: int | None
 
 
 def name_of(slot: Slot, variant: str = "") -> Outcome:
@@ -53,13 +60,16 @@ def memory_needed(call: Call, platform: Platform) -> int:
     return total + (copies - 1) * size
 
 
-def tune(call: Call, platform: Platform) -> Entry:
+def tune(call: Call, platform: Platform, runs: Runs) -> Entry:
     """Never touches the caller's tensors or torch's generators."""
     with (
         platform.runtime.measuring(call.device),
         torch.no_grad(),
         _torch_probes.without_autocast(),
     ):
+        needed = 2 * memory_needed(call, platform)
+        if not platform.runtime.has_memory(call.device, needed):
+            raise MemoryError(f"tuning needs {needed / 2**30:.1f} GiB free on {call.device}")
         operands = Operands(call)
         stand_in = call._with(operands.trials()[0])
         candidates = {
@@ -71,7 +81,7 @@ def tune(call: Call, platform: Platform) -> Entry:
         sets = with_cold_weights(call, stand_in.arguments, _weight_copies(call, platform)[0])
         operand_sets = itertools.cycle(sets)
         samplers = {
-            name: _Sampler(plan, operand_sets, platform)
+            name: _Sampler(plan, operand_sets, platform, runs.warmup)
             for name, plan in plans.items()
             if name not in faults
         }
@@ -83,7 +93,7 @@ def tune(call: Call, platform: Platform) -> Entry:
             and candidate.slot.backend.hardware_tested
         )
         favourite = next(trusted, None)
-        timings = race(samplers, favourite, _settings.tuning_repeat()) if samplers else {}
+        timings = race(samplers, favourite, runs.samples) if samplers else {}
     faults |= {name: sampler.fault for name, sampler in samplers.items() if sampler.fault}
     return Entry(
         round(time.time(), 3),
@@ -114,17 +124,21 @@ class _Sampler:
     """Times calls issued back to back, so that the slower of host and device shows."""
 
     def __init__(
-        self, plan: Plan, operand_sets: Iterator[tuple[Any, ...]], platform: Platform
+        self,
+        plan: Plan,
+        operand_sets: Iterator[tuple[Any, ...]],
+        platform: Platform,
+        warmup: int | None,
     ) -> None:
         self._plan, self._operand_sets, self._platform = plan, operand_sets, platform
+        self._warmup = _WARMUP if warmup is None else warmup
         self._batch = 0
         self.fault: str | None = None
 
     def __call__(self) -> float:
         try:
             if self._batch == 0:
-                warmup = _settings.tuning_warmup()
-                self._run(_WARMUP if warmup is None else warmup)
+                self._run(self._warmup)
                 self._batch = int(min(_MAX_BATCH, 1 + _SAMPLE_SECONDS / max(self._time(1), 1e-9)))
             if self._batch > 1:
                 self._run(1)  # Keeps the device busy while the first timed call is issued.

@@ -8,12 +8,11 @@ from typing import Any, TypeVar
 import torch
 
 from infini.ops._errors import describe
-from infini.ops._native import Plan
+from infini.ops._native import Plan, misalignment
 from infini.ops._operators.accuracy import mismatch
 from infini.ops._operators.dtypes import SIGNED_TWINS, is_integral
 from infini.ops.plugin._call import Call
 from infini.ops.tuning._operands import Operands
-from infini.ops.tuning._signature import misalignment
 
 Name = TypeVar("Name")
 

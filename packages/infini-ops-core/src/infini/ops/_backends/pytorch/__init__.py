@@ -9,6 +9,7 @@ import torch
 
 from infini.ops._backends.pytorch import pointwise, products
 from infini.ops._operators import DECLARATIONS
+from infini.ops._torch_probes import without_autocast
 from infini.ops.plugin import Backend, Call, Implementation, hookimpl
 
 # Each returns a direct route for the call, or `None` to leave it to the reference.
@@ -22,7 +23,8 @@ def _prepare(call: Call, variant: str) -> Callable[..., Any]:
     declaration = DECLARATIONS[call.operator]
 
     def run_reference(*arguments: Any) -> None:
-        results = declaration.reference(*arguments)
+        with without_autocast():
+            results = declaration.reference(*arguments)
         for position, result in zip(declaration.output_positions, results, strict=True):
             arguments[position].copy_(result)
 

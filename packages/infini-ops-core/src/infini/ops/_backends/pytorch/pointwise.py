@@ -18,29 +18,20 @@ from infini.ops.plugin import Call
 
 Run = Callable[..., Any]
 
-
-def _has_kernel(call: Call) -> bool:
-    """Torch has no arithmetic on wide unsigned types, and its CPU kernels round a number to the
-    tensor's 16-bit dtype before they add it, where we promise fp32."""
-    dtype = result_dtype(call["input"], call["other"])
-    if dtype in SIGNED_TWINS or call["out"].dtype in SIGNED_TWINS:
-        return False
-    return not (_rounds_numbers(call) and not isinstance(call["other"], Tensor))
+_HAS_FP32_RMS_NORM = torch.__version__ >= "2.9"
 
 
-def _rounds_numbers(call: Call) -> bool:
-    dtype = result_dtype(call["input"], call["other"])
-    return (
-        call.operator in ("add", "sub")
-        and call.device.type == "cpu"
-        and (compute_dtype(dtype) != dtype)
-    )
+def _lacks_kernel(call: Call) -> bool:
+    """Torch has no arithmetic on the wide unsigned types."""
+    return call._results[0].dtype in SIGNED_TWINS or call["out"].dtype in SIGNED_TWINS
 
 
 def _scaled(function: Run, call: Call) -> Run | None:
-    if not _has_kernel(call):
+    # Torch's CPU kernels round a number to the tensors' 16 bits, where we promise fp32.
+    dtype = call._results[0].dtype
+    widens = call._on_cpu and compute_dtype(dtype) != dtype
+    if _lacks_kernel(call) or (widens and not isinstance(call["other"], Tensor)):
         return None
-    widens = _rounds_numbers(call)
 
     def run(input: Tensor, other: Any, alpha: Any, out: Tensor) -> None:
         if alpha == 1:  # Parsing the keyword costs torch a fifth of a small call.
@@ -55,7 +46,7 @@ def _scaled(function: Run, call: Call) -> Run | None:
 
 def _mul(call: Call) -> Run | None:
     mul = torch.mul
-    return (lambda input, other, out: mul(input, other, out=out)) if _has_kernel(call) else None
+    return None if _lacks_kernel(call) else lambda input, other, out: mul(input, other, out=out)
 
 
 def _div(call: Call) -> Run | None:
@@ -75,8 +66,7 @@ def _cat(call: Call) -> Run | None:
 
 
 def _rms_norm(call: Call) -> Run:
-    # Torch's own computes wholly in fp32 from the release that fused it, 2.9.
-    if torch.__version__ >= "2.9" and call["weight"].dtype == call["input"].dtype:
+    if _HAS_FP32_RMS_NORM and call["weight"].dtype == call["input"].dtype:
         shape = tuple(call["weight"].shape)
         return lambda input, weight, eps, out: out.copy_(torch.rms_norm(input, shape, weight, eps))
     return lambda input, weight, eps, out: torch.mul(normalize(input, eps), weight, out=out)

@@ -15,6 +15,8 @@ from torch import Tensor
 from infini.ops._operators.matrix import TERMS
 from infini.ops.plugin import Call
 
+_HAS_CPU_FP16 = torch.__version__ >= "2.3"
+
 
 def _multiply(a: Tensor, b: Tensor, c: Tensor | None, alpha: Any, beta: Any, out: Tensor) -> None:
     """`a`, `b` and `out` are all matrices, or all batches of one size."""
@@ -52,13 +54,15 @@ def _flatten_and_multiply(
         out.copy_(target.view(out.shape))
 
 
-def _route(call: Call) -> Callable[..., Any]:
+def _route(call: Call) -> Callable[..., Any] | None:
+    if call._on_cpu and not _HAS_CPU_FP16 and call._results[0].dtype is torch.float16:
+        return None
     terms_of = TERMS[call.operator]
     a, b, c, *_ = terms_of(*call.arguments[:-1])
     # Beside a bias, torch takes the output for row-major, even in a dimension of size 1. It also
     # mishandles some strided batches.
     out = call.arguments[-1]
-    dense = out.stride() == tuple(math.prod(out.shape[dim + 1 :]) for dim in range(out.dim()))
+    dense = out.is_contiguous() and out.stride()[-2:] == (*out.shape[-1:], 1)
     direct = (a.dim() == b.dim() == 2 and (dense or c is None)) or (
         a.dim() == b.dim() == 3 and dense and a.shape[0] == b.shape[0]
     )
@@ -66,7 +70,12 @@ def _route(call: Call) -> Callable[..., Any]:
         product = torch.mm if a.dim() == 2 else torch.bmm
         return lambda a, b, out: product(a, b, out=out)
     multiply = _multiply if direct else _flatten_and_multiply
-    return lambda *arguments: multiply(*terms_of(*arguments[:-1]), arguments[-1])
+
+    def run(*arguments: Any) -> None:
+        terms = terms_of(*arguments[:-1])
+        multiply(*terms.factors(), terms.c, terms.alpha, terms.beta, arguments[-1])
+
+    return run
 
 
 ROUTES: dict[str, Callable[[Call], Callable[..., Any] | None]] = dict.fromkeys(TERMS, _route)

@@ -1,0 +1,45 @@
+// The coarse class of a tensor's layout, as it is spelled in tuning signatures.
+
+#ifndef INFINI_OPS_LAYOUT_CLASS_H_
+#define INFINI_OPS_LAYOUT_CLASS_H_
+
+#include <cstdint>
+#include <string>
+
+#include "infini_ops_abi.h"
+
+namespace infini_ops {
+
+// In bytes.
+inline int Misalignment(const InfiniOpsTensor& tensor) {
+  return reinterpret_cast<uintptr_t>(tensor.data) % INFINI_OPS_MAX_ALIGNMENT;
+}
+
+// Empty for a contiguous tensor whose rows are all aligned.
+inline std::string LayoutClass(const InfiniOpsTensor& tensor) {
+  bool contiguous = true, expanded = false, has_unit_stride = false;
+  bool unaligned = Misalignment(tensor) != 0;
+  int64_t covered = 1, innermost = -1;
+  for (int dim = tensor.ndim - 1; dim >= 0; --dim) {
+    if (tensor.shape[dim] == 0) return "";
+    if (tensor.shape[dim] == 1) continue;
+    const int64_t stride = tensor.strides[dim];
+    if (innermost < 0) innermost = stride;
+    contiguous &= stride == covered;
+    covered *= tensor.shape[dim];
+    expanded |= stride == 0;
+    has_unit_stride |= stride == 1;
+    unaligned |= stride > 1 &&
+                 stride * tensor.dtype.bits / 8 % INFINI_OPS_MAX_ALIGNMENT != 0;
+  }
+  const std::string order = contiguous        ? ""
+                            : expanded        ? "/expanded"
+                            : innermost == 1  ? "/rows"
+                            : has_unit_stride ? "/transposed"
+                                              : "/strided";
+  return unaligned ? order + "/unaligned" : order;
+}
+
+}  // namespace infini_ops
+
+#endif  // INFINI_OPS_LAYOUT_CLASS_H_

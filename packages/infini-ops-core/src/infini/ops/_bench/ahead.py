@@ -1,0 +1,82 @@
+"""Tuning ahead of time, from a model's sizes or a recorded workload."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from infini.ops._bench.model import Model
+from infini.ops._bench.workloads import Case, choose_platform, deployment_cases
+from infini.ops._config import Config
+from infini.ops._operators import DECLARATIONS
+from infini.ops._operators.binding import bind
+from infini.ops._operators.declaration import Declaration
+from infini.ops.plugin._call import Call
+from infini.ops.plugin._platform import Platform
+from infini.ops.tuning._manager import tune_ahead
+from infini.ops.tuning._workload import RecordedCall
+
+
+class Job(NamedTuple):
+    label: str
+    run: Callable[[], bool]  # Whether it added an entry.
+
+
+def _tune(declaration: Declaration, values: list[Any], config: Config, platform: Platform) -> bool:
+    with platform.placement.on(None):
+        return tune_ahead(Call(declaration, values, config), platform)
+
+
+def _tune_case(case: Case, platform: Platform) -> bool:
+    tensors = [
+        torch.empty(shape, dtype=case.dtype, device=platform.device) for shape in case.shapes
+    ]
+    declaration = DECLARATIONS[case.operator]
+    values = bind(declaration, case.arrange(*tensors), case.options)
+    return _tune(declaration, values, Config(), platform)
+
+
+def model_jobs(model: Model, max_tokens: int, device: str | None) -> list[Job]:
+    platform = choose_platform(device)
+    return [
+        Job(case.label, functools.partial(_tune_case, case, platform))
+        for case in deployment_cases(model, max_tokens)
+    ]
+
+
+@contextlib.contextmanager
+def _switches_of(recorded: RecordedCall) -> Iterator[None]:
+    """Only the one that the call's signature holds."""
+    if recorded.device_type == "cpu":
+        restore: Callable[[], None] = functools.partial(
+            torch.set_num_threads, torch.get_num_threads()
+        )
+        torch.set_num_threads(recorded.threads)
+    else:
+        restore = functools.partial(
+            torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()
+        )
+        torch.set_float32_matmul_precision("high" if recorded.tf32 else "highest")
+    try:
+        yield
+    finally:
+        restore()
+
+
+def _replay(recorded: RecordedCall, device: str | None) -> bool:
+    platform = choose_platform(recorded.device_type)
+    if device and (chosen := choose_platform(device)).device.type == recorded.device_type:
+        platform = chosen
+    with _switches_of(recorded):
+        values = bind(recorded.declaration, (), recorded.allocate(platform.device))
+        return _tune(recorded.declaration, values, Config(extension=recorded.extension), platform)
+
+
+def workload_jobs(calls: list[RecordedCall], device: str | None) -> list[Job]:
+    """`device` says which one to use among those of its type."""
+    choose_platform(device)
+    return [Job(call.label, functools.partial(_replay, call, device)) for call in calls]
