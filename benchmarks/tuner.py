@@ -55,6 +55,8 @@ def mixed_cases() -> Iterator[tuple[str, Any, Arguments]]:
     for (name, build), m, n in itertools.product(BUILDERS.items(), rows, widths):
         operator, arguments = build(m, n)
         yield f"{name} {m}x{n}", operator, arguments
+        if operator is ops.linear and m >= 100:  # Served by the entry just stored.
+            yield f"{name} {m * 4 // 5}x{n}", operator, build(m * 4 // 5, n)[1]
 
 
 def wall_seconds(work: Callable[..., object], *arguments: Any, wait: bool = True) -> float:
@@ -68,7 +70,7 @@ def wall_seconds(work: Callable[..., object], *arguments: Any, wait: bool = True
 
 
 def remeasure(operator: Any, arguments: Arguments, configs: list[Any]) -> list[float]:
-    """Medians of 15 interleaved samples of about 3 ms of public calls, with weights kept cold."""
+    """Relative times: medians over 21 rounds of about 3 ms of public calls each, weights cold."""
     sets = [arguments]
     if operator is ops.linear and arguments[1].nbytes >= 1 << 20:
         copies = COLD_BYTES // arguments[1].nbytes
@@ -81,8 +83,8 @@ def remeasure(operator: Any, arguments: Arguments, configs: list[Any]) -> list[f
 
     quickest = min(wall_seconds(run, config, 2) / 2 for config in configs * 2)
     calls = int(min(400, 2 + 3e-3 / quickest))
-    samples = [[wall_seconds(run, config, calls) for config in configs] for _ in range(15)]
-    return [statistics.median(column) for column in zip(*samples, strict=True)]
+    samples = [[wall_seconds(run, config, calls) for config in configs] for _ in range(21)]
+    return [statistics.median(row[i] / row[0] for row in samples) for i in range(len(configs))]
 
 
 def choice_rows() -> list[Row]:

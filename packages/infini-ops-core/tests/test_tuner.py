@@ -8,6 +8,7 @@ import torch
 import infini.ops as ops
 from infini.ops._backends import pytorch
 from infini.ops._operators import DECLARATIONS
+from infini.ops._operators.accuracy import mismatch, tolerance
 from infini.ops.plugin import Implementation
 from infini.ops.plugin._registry import REGISTRY
 from support import DEVICES, FLOATS, run_python
@@ -147,8 +148,6 @@ def test_a_wrong_candidate_is_never_chosen(install, slow_torch, fault, first_val
 
 
 def test_tolerances_scale_with_the_output():
-    from infini.ops._operators.accuracy import mismatch, tolerance
-
     softmax = torch.randn(2, 131072).softmax(-1)
     for dtype in FLOATS:
         allowed = tolerance(DECLARATIONS["add"].accuracy, dtype)

@@ -17,6 +17,7 @@ from infini.ops.tuning import _manager
 from infini.ops.tuning._queries import describe_call
 from infini.ops.tuning._race import race
 from infini.ops.tuning._signature import signature
+from infini.ops.tuning._tuner import memory_needed
 from support import DEVICES, run_python
 from support.backends import plain_add
 
@@ -119,6 +120,12 @@ def test_the_default_stays_within_noise():
 def test_the_default_is_beaten_only_repeatedly_and_by_a_margin(default, rival, winner):
     scaled = samplers(default=[t * 1e-5 for t in default], rival=[t * 1e-5 for t in rival])
     assert next(iter(race(scaled, "default"))) == winner
+
+
+def test_a_machine_that_slows_down_does_not_promote_an_early_loser():
+    drift = [1e-5] * 3 + [5e-5] * 99
+    entrants = samplers(a=drift, b=[t * 1.01 for t in drift], loser=[t * 2 for t in drift])
+    assert list(race(entrants, None)) == ["a", "b", "loser"]
 
 
 def test_samples_are_interleaved_and_a_clear_loser_stops_early():
@@ -282,8 +289,6 @@ def test_a_cold_write_into_a_cache_that_fills_most_of_the_device():
 @pytest.mark.gpu
 @pytest.mark.whole_gpu
 def test_tuning_stays_within_its_estimate():
-    from infini.ops.tuning._tuner import memory_needed
-
     x = torch.ones(32768, 4096, dtype=torch.bfloat16, device="cuda")
     out, weight = torch.empty_like(x), x[:4096]
     ops.mm(weight[:8], weight), torch.mm(weight[:8].float(), weight.float())  # cuBLAS's workspace.

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 import infini.ops as ops
 from infini.ops.plugin import Implementation
+from infini.ops.plugin._registry import REGISTRY
 from infini.ops.tuning import _file, _format, _store
 from infini.ops.tuning._entry import Entry, Key, Outcome, merge
 from support import run_python
@@ -80,8 +81,6 @@ def test_the_version_1_sample_loads():
 
 
 def test_the_samples_signature_still_finds_its_call(tuning_path, monkeypatch):
-    from infini.ops.plugin._registry import REGISTRY
-
     tuning_path.write_bytes(SAMPLE.read_bytes())
     key = next(key for key in _file.read(SAMPLE) if key.operator == "linear")
     monkeypatch.setattr(REGISTRY.platform(X.device), "environment", key.environment)

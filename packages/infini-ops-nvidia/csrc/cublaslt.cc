@@ -94,9 +94,20 @@ std::shared_ptr<cublasLtMatrixLayoutOpaque_t> Describe(
   return result;
 }
 
-// Names what the algorithm is: its place among the suggestions changes with the
-// shape.
-std::string NameOf(const cublasLtMatmulAlgo_t& algorithm) {
+// Tiles are cut to fit the sizes, in steps of 8. One that wins at one size can
+// take twice as long as the first suggestion at a size nearby, so a variant is
+// for these sizes only, and each new size asks the heuristic again.
+std::string SizesOf(const LtProblem& problem) {
+  std::string sizes = std::to_string(problem.batch);
+  for (int64_t size : {problem.m, problem.n, problem.k}) {
+    sizes += "x" + std::to_string(CeilDiv(size, 8) * 8);
+  }
+  return sizes + "-";
+}
+
+// Names what the algorithm is, not its place among the suggestions.
+std::string NameOf(const LtProblem& problem,
+                   const cublasLtMatmulAlgo_t& algorithm) {
   const auto part = [&](const char* label,
                         cublasLtMatmulAlgoConfigAttributes_t attribute,
                         auto value) {
@@ -105,7 +116,7 @@ std::string NameOf(const cublasLtMatmulAlgo_t& algorithm) {
                                             sizeof(value), &written));
     return label + std::to_string(value);
   };
-  return part("algo", CUBLASLT_ALGO_CONFIG_ID, int32_t{}) +
+  return SizesOf(problem) + part("algo", CUBLASLT_ALGO_CONFIG_ID, int32_t{}) +
          part("-tile", CUBLASLT_ALGO_CONFIG_TILE_ID, uint32_t{}) +
          part("-stages", CUBLASLT_ALGO_CONFIG_STAGES_ID, uint32_t{}) +
          part("-split", CUBLASLT_ALGO_CONFIG_SPLITK_NUM, int32_t{}) +
@@ -119,6 +130,9 @@ std::string NameOf(const cublasLtMatmulAlgo_t& algorithm) {
 // Computes `d^T = b^T @ a^T`, which puts the bias along cuBLASLt's rows.
 LtProduct::LtProduct(const LtProblem& problem, const std::string& variant)
     : problem_(problem), handle_(HandleFor(problem.device_id)) {
+  if (!variant.empty() && variant.rfind(SizesOf(problem), 0) != 0) {
+    Decline("the variant is for other sizes");
+  }
   cublasLtMatmulDesc_t raw;
   Check(Lt().MatmulDescCreate(
       &raw,
@@ -143,7 +157,7 @@ LtProduct::LtProduct(const LtProblem& problem, const std::string& variant)
   d_ = Describe(problem, problem.d, problem.m, problem.n);
 
   for (const auto& suggestion : Suggest(variant.empty() ? 1 : kSuggestions)) {
-    if (variant.empty() || NameOf(suggestion.algo) == variant) {
+    if (variant.empty() || NameOf(problem_, suggestion.algo) == variant) {
       choice_ = suggestion;
       return;
     }
@@ -187,9 +201,9 @@ std::vector<cublasLtMatmulHeuristicResult_t> LtProduct::Suggest(
 }
 
 std::vector<std::string> LtProduct::Alternatives() const {
-  std::vector<std::string> names{NameOf(choice_.algo)};
+  std::vector<std::string> names{NameOf(problem_, choice_.algo)};
   for (const auto& suggestion : Suggest(kSuggestions)) {
-    const std::string name = NameOf(suggestion.algo);
+    const std::string name = NameOf(problem_, suggestion.algo);
     if (std::count(names.begin(), names.end(), name) == 0)
       names.push_back(name);
   }

@@ -10,6 +10,7 @@ import torch
 
 import infini.ops as ops
 from infini.ops.plugin import Library
+from infini.ops.plugin._registry import REGISTRY
 from infini.ops.tuning._queries import describe_call
 from infini_ops_nvidia._system import LIBRARY_PATH
 from support import FLOATS, pinned, run_cli, run_python
@@ -97,8 +98,6 @@ def test_a_thread_with_no_current_context_keeps_none():
     ],
 )
 def test_every_variant_is_right(name, index, shapes, dtype):
-    from infini.ops.plugin._registry import REGISTRY
-
     keywords = {key: torch.randn(shape, device="cuda").to(dtype) for key, shape in shapes.items()}
     call, _ = describe_call(getattr(ops, name), (), keywords)
     platform, wanted = REGISTRY.platform(call.device), expected(name, **keywords)
@@ -110,6 +109,15 @@ def test_every_variant_is_right(name, index, shapes, dtype):
         slot.prepare(call, variant).plan(call, platform.placement).repeat([call.arguments], 1)
         assert_right(name, call["out"], wanted)
     assert isinstance(slot.prepare(call, "unheard-of"), str)
+
+
+@pytest.mark.gpu
+def test_an_algorithm_is_not_stretched_to_other_sizes():
+    weight = torch.ones(4096, 4096, dtype=torch.bfloat16, device="cuda")
+    calls = [describe_call(ops.linear, (weight[:m], weight), {})[0] for m in (40, 64)]
+    slot = REGISTRY.platform(weight.device).slot("linear", 1)
+    reasons = {slot.prepare(calls[1], variant) for variant in slot.variants(calls[0])}
+    assert reasons == {"the variant is for other sizes"}
 
 
 @pytest.mark.gpu

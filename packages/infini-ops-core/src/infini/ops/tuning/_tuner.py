@@ -147,7 +147,7 @@ class _Sampler:
             if is_out_of_memory(error):
                 raise
             self.fault = f"raised {describe(error.__cause__ or error)}"
-            return float("inf")
+            return 1e9  # Finite, so that ratios of it are numbers.
 
     def _run(self, count: int) -> None:
         if count:
