@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -114,19 +114,26 @@ def choice_rows() -> list[Row]:
 
 
 def cost_rows(folder: Path) -> list[Row]:
-    """Each figure is the median over shapes, for the operator where that is highest."""
-    first_calls, new_shapes = {}, {}
-    for name, build in BUILDERS.items():
-        calls = [build(m, 256) for m in (1, 2, 4, 8, 64)]
-        for attempt in ("loading", "timed"):  # The first pass loads libraries and kernels.
-            use_file(folder / f"{attempt}.json")
-            times = [wall_seconds(operator, *arguments) for operator, arguments in calls]
-        first_calls[name] = statistics.median(times) * 1e3
-        extra = []
-        for operator, arguments in (build(m, 256) for m in range(33, 64)):
-            cold, warm = (wall_seconds(operator, *arguments, wait=False) for _ in range(2))
-            extra.append(cold - warm)
-        new_shapes[name] = statistics.median(extra) * 1e6
+    """Each figure is the median over shapes, for the operator where that is highest.
+
+    The operators take turns, so that a burst of noise does not fall on one alone.
+    """
+
+    def medians(rows: Iterable[int], cost: Callable[[Any, Arguments], float]) -> dict[str, float]:
+        samples = [[cost(*build(m, 256)) for build in BUILDERS.values()] for m in rows]
+        return dict(zip(BUILDERS, map(statistics.median, zip(*samples, strict=True)), strict=True))
+
+    def first_call(operator: Any, arguments: Arguments) -> float:
+        return wall_seconds(operator, *arguments) * 1e3
+
+    def new_shape(operator: Any, arguments: Arguments) -> float:
+        cold, warm = (wall_seconds(operator, *arguments, wait=False) for _ in range(2))
+        return (cold - warm) * 1e6
+
+    for attempt in ("loading", "timed"):  # The first pass loads libraries and kernels.
+        use_file(folder / f"{attempt}.json")
+        first_calls = medians((1, 2, 4, 8, 64), first_call)
+    new_shapes = medians(range(33, 64), new_shape)
 
     def row(case: str, figures: dict[str, float], required: float, goal: float) -> Row:
         listed = ", ".join(f"{name} {figure:.0f}" for name, figure in figures.items())

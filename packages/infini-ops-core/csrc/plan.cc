@@ -167,9 +167,13 @@ void Plan::Run(const Frame& frame, void* stream) const {
 
 void Plan::Repeat(const py::list& operand_sets, int count) const {
   const CallInFlight in_flight;
-  std::vector<std::unique_ptr<Frame>> frames;
+  std::vector<std::shared_ptr<Frame>> frames;
+  py::handle previous;
   for (py::handle operands : operand_sets) {
-    frames.push_back(std::make_unique<Frame>(operands.cast<py::tuple>()));
+    frames.push_back(operands.is(previous)
+                         ? frames.back()
+                         : std::make_shared<Frame>(operands.cast<py::tuple>()));
+    previous = operands;
   }
   if (frames.empty()) throw py::value_error("no operands");
   const Scope scope(*this, Py_None);

@@ -17,6 +17,7 @@ MAX_BYTES = 64 << 20
 MAX_DEPTH = 16
 
 _OPENING = f'{{"format": "{FORMAT}"'
+_NUMBERS = (float, int)
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
 
 
@@ -30,7 +31,9 @@ class DamagedError(FormatError):
 
 def _is_too_deep(data: bytes) -> bool:
     """Checked first, since the parser recurses."""
-    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = data.translate(None, _NOT_STRUCTURE)
     brackets = re.sub(rb'"[^"]*"?', b"", marks.replace(b'""', b""))
     brackets = brackets.translate(bytes.maketrans(b"{}", b"[]"))
     for _ in range(MAX_DEPTH):
@@ -70,15 +73,11 @@ def _parse(data: bytes) -> Entries:
     return _read_entries(document)
 
 
-def _field(record: Any, name: str, kind: Any, default: Any = None) -> Any:
-    value = record.get(name, default) if isinstance(record, dict) else None
+def _field(record: Any, name: str, kind: Any) -> Any:
+    value = record.get(name) if isinstance(record, dict) else None
     if not isinstance(value, kind):
         raise ValueError(f"`{name}` is missing or has the wrong type")
     return value
-
-
-def _is_time(value: Any) -> bool:
-    return type(value) in (float, int) and 0 <= value < 1e18
 
 
 def _read_outcomes(records: list[Any]) -> tuple[Outcome, ...]:
@@ -90,7 +89,7 @@ def _read_outcomes(records: list[Any]) -> tuple[Outcome, ...]:
         variant, reason = get("variant", ""), get("reason", "")
         if not type(backend) is type(implementation) is type(variant) is type(reason) is str:
             raise ValueError("`backend`, `implementation`, `variant` and `reason` must be strings")
-        if seconds is not None and not _is_time(seconds):
+        if seconds is not None and not (type(seconds) in _NUMBERS and 0 <= seconds < 1e18):
             raise ValueError("`seconds` must be a number that is not negative")
         outcomes.append(tuple.__new__(Outcome, (backend, implementation, variant, seconds, reason)))
     return tuple(outcomes)
@@ -109,12 +108,15 @@ def _read_entries(document: dict[str, Any]) -> Entries:
                 key = Key(
                     environment, _field(record, "operator", str), _field(record, "signature", str)
                 )
-                if not _is_time(recorded := record.get("recorded", 0)):
+                recorded = record.get("recorded", 0)
+                if not (type(recorded) in _NUMBERS and 0 <= recorded < 1e18):
                     raise ValueError("`recorded` must be a Unix time")
                 entry = Entry(
                     recorded,
                     _read_outcomes(_field(record, "ranking", list)),
-                    _read_outcomes(_field(record, "rejected", list, [])),
+                    _read_outcomes(_field(record, "rejected", list))
+                    if "rejected" in record
+                    else (),
                 )
                 if entries.setdefault(key, entry).recorded < entry.recorded:
                     entries[key] = entry

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 Name = TypeVar("Name")
 
-ROUNDS = 15
+ROUNDS = 11
 MIN_ROUNDS = 3
 MARGIN = 0.02
 # A candidate this much behind the leader in every round is sampled no further.

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,8 +25,9 @@ from infini.ops.tuning._verification import find_faults, is_out_of_memory
 MEMORY_BUDGET = 4 << 30
 
 _WARMUP = 2
-_SAMPLE_SECONDS = 200e-6
-_MAX_BATCH = 32
+_SAMPLE_SECONDS = 500e-6
+_LONG_SECONDS = 5e-3
+_MAX_BATCH = 24
 # Smaller weights take less time to read than a launch does, cached or not.
 _MIN_COLD_BYTES = 1 << 20
 
@@ -132,26 +134,29 @@ class _Sampler:
     ) -> None:
         self._plan, self._operand_sets, self._platform = plan, operand_sets, platform
         self._warmup = _WARMUP if warmup is None else warmup
-        self._batch = 0
+        self._estimate: float | None = None
         self.fault: str | None = None
 
     def __call__(self) -> float:
         try:
-            if self._batch == 0:
-                self._run(self._warmup)
-                self._batch = int(min(_MAX_BATCH, 1 + _SAMPLE_SECONDS / max(self._time(1), 1e-9)))
-            if self._batch > 1:
-                self._run(1)  # Keeps the device busy while the first timed call is issued.
-            return self._time(self._batch)
+            if self._estimate is None:
+                self._runs(self._warmup)()
+                self._estimate = max(self._time(1), 1e-9)
+            batch = int(min(_MAX_BATCH, 1 + _SAMPLE_SECONDS / self._estimate))
+            if self._estimate < _LONG_SECONDS:
+                # Undoes what the last candidate did to the caches, and keeps the device busy
+                # while the first timed call is issued.
+                self._runs(1 + batch // 4)()
+            return self._time(batch)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             self.fault = f"raised {describe(error.__cause__ or error)}"
             return 1e9  # Finite, so that ratios of it are numbers.
 
-    def _run(self, count: int) -> None:
-        if count:
-            self._plan.repeat(list(itertools.islice(self._operand_sets, count)), count)
+    def _runs(self, count: int) -> Callable[[], None]:
+        operand_sets = list(itertools.islice(self._operand_sets, max(count, 1)))
+        return functools.partial(self._plan.repeat, operand_sets, count)
 
     def _time(self, count: int) -> float:
-        return self._platform.runtime.time(self._platform.device, lambda: self._run(count)) / count
+        return self._platform.runtime.time(self._platform.device, self._runs(count)) / count
