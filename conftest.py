@@ -1,5 +1,7 @@
 """Set-up that the tests of every package share."""
 
+import importlib
+import importlib.util
 import os
 
 import pytest
@@ -8,16 +10,58 @@ import torch
 import infini.ops as ops
 from infini.ops import _native
 from infini.ops._dispatch import selection
+from infini.ops.plugin._registry import REGISTRY
 
 pytest_plugins = ["support.fixtures"]
 
 
+HAS_GPU = torch.cuda.is_available()
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+SKIPS = {
+    "gpu": not HAS_GPU and "needs an NVIDIA GPU; see `ci/gpu`",
+    "triton": not HAS_TRITON and "needs Triton",
+    "interpreted": HAS_GPU and "this process's Triton compiles, so it cannot interpret",
+}
+
+# Triton settles at import whether it interprets.
+if HAS_TRITON and not HAS_GPU:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_INTERPRET", "1")
+        importlib.import_module("triton")
+
+
+def is_of_a_missing_operator(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return "target" in parameters and parameters["target"].lacks(parameters.get("name"))
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    if torch.cuda.is_available():
-        return
+    items[:] = [item for item in items if not is_of_a_missing_operator(item)]
     for item in items:
-        if item.get_closest_marker("gpu"):
-            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU; see `ci/gpu`"))
+        for marker, reason in SKIPS.items():
+            if reason and item.get_closest_marker(marker):
+                item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def triton_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        if "TRITON_CACHE_DIR" not in os.environ:
+            patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def interpreter(request, monkeypatch):
+    """Gives the CPU a slot 10, for the tests that ask for it."""
+    if not request.node.get_closest_marker("interpreted"):
+        yield
+        return
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    REGISTRY.forget_platforms()
+    yield
+    REGISTRY.forget_platforms()
 
 
 @pytest.fixture(autouse=True)

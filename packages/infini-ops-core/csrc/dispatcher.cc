@@ -1,5 +1,7 @@
 #include "dispatcher.h"
 
+#include <algorithm>
+
 #include "overlap.h"
 #include "torch_bridge.h"
 
@@ -11,8 +13,7 @@ constexpr long kSlots = 32;
 }  // namespace
 
 Dispatcher::Dispatcher(py::handle declaration)
-    : name_(declaration.attr("name").cast<std::string>()),
-      config_type_(py::module_::import("infini.ops._config").attr("Config")) {
+    : name_(declaration.attr("name").cast<std::string>()) {
   for (py::handle parameter : declaration.attr("parameters")) {
     const int index = static_cast<int>(parameter_names_.size());
     if (index == kMaxParameters) throw py::value_error("too many parameters");
@@ -99,31 +100,23 @@ py::object Dispatcher::Dispatch(py::handle self, Frame& frame,
 
 KeySource Dispatcher::KeyOf(py::handle self, const Frame& frame,
                             const Controls& controls) {
-  auto config = py::reinterpret_borrow<py::object>(controls.config);
-  bool usual = config.is_none() || py::type::handle_of(config).is(config_type_);
   long pin = 0;  // The pinned slot plus 1.
-  if (controls.implementation_index != Py_None) {
+  if (PyObject* given = controls.implementation_index; given != Py_None) {
     int overflow;
-    const long index =
-        PyLong_CheckExact(controls.implementation_index)
-            ? PyLong_AsLongAndOverflow(controls.implementation_index, &overflow)
-            : -1;
-    usual &= index >= 0 && index < kSlots;
-    pin = usual ? index + 1 : 0;
+    pin =
+        1 + (PyLong_CheckExact(given)
+                 ? std::min(PyLong_AsLongAndOverflow(given, &overflow), kSlots)
+                 : -1);
+    if (pin < 1 || pin > kSlots) {
+      pin = 1 + self.attr("_resolve_config")(py::none(), py::handle(given))
+                    .attr("implementation_index")
+                    .cast<long>();
+    }
   }
-  if (!usual) {
-    config = self.attr("_resolve_config")(
-        config, py::handle(controls.implementation_index));
-  }
-  const int64_t switches = pin << 1 | TorchBridge::Get().IsDeterministic();
-  if (!config.is_none() && !config.is(last_config_)) {
-    const auto token = config.attr("_token").cast<int64_t>();
-    // The old one is released last: that can run any code.
-    std::swap(last_config_, config);
-    last_token_ = token;
-    return {frame, keyed_values_, token, switches};
-  }
-  return {frame, keyed_values_, config.is_none() ? 0 : last_token_, switches};
+  const int64_t token =
+      controls.config == Py_None ? 0 : config_tokens_.Of(self, controls.config);
+  return {frame, keyed_values_, token,
+          pin << 1 | TorchBridge::Get().IsDeterministic()};
 }
 
 void Dispatcher::CheckOverlaps(Frame& frame) const {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "binder.h"
+#include "config_tokens.h"
 #include "frame.h"
 #include "plan_cache.h"
 #include "python.h"
@@ -44,9 +45,7 @@ class Dispatcher {
   std::vector<int> outputs_;
   uint32_t keyed_values_ = 0;
   uint32_t in_place_inputs_ = 0;
-  py::object config_type_;
-  py::object last_config_;
-  int64_t last_token_ = 0;
+  ConfigTokens config_tokens_;
   Binder binder_;
   PlanCache cache_;
 };

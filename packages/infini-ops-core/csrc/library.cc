@@ -49,6 +49,8 @@ class Crossing {
   char message_[INFINI_OPS_MESSAGE_BYTES];
 };
 
+}  // namespace
+
 CallContext ContextOf(py::handle call, const Frame& frame) {
   const py::object index = call.attr("device").attr("index");
   uint32_t flags = 0;
@@ -70,8 +72,6 @@ const char* WhyNotExpressible(const Frame& frame) {
   }
   return nullptr;
 }
-
-}  // namespace
 
 NativeKernel::~NativeKernel() {
   if (kernel_.release != nullptr) kernel_.release(kernel_.state);

@@ -36,6 +36,11 @@ class NativeKernel {
   CallContext context_;
 };
 
+CallContext ContextOf(py::handle call, const Frame& frame);
+
+// Null if the C interface can carry these arguments.
+const char* WhyNotExpressible(const Frame& frame);
+
 // Never unloaded: kernels and captured graphs outlive this object.
 class Library {
  public:
@@ -46,6 +51,7 @@ class Library {
   py::object Prepare(py::handle call, int index,
                      const std::string& variant) const;
   py::object ListVariants(py::handle call, int index) const;
+  const InfiniOpsLibrary& table() const { return table_; }
 
  private:
   InfiniOpsLibrary table_{};

@@ -8,6 +8,7 @@
 #include "library.h"
 #include "overlap.h"
 #include "plan.h"
+#include "program.h"
 #include "python.h"
 #include "shutdown.h"
 #include "torch_bridge.h"
@@ -141,7 +142,11 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Library>(module, "Library")
       .def(py::init<const std::string&>())
       .def("prepare", &Library::Prepare)
-      .def("list_variants", &Library::ListVariants);
+      .def("list_variants", &Library::ListVariants)
+      .def("load_program", &Program::Load, py::kw_only(), py::arg("binary"),
+           py::arg("name"), py::arg("parameter_bytes"), py::arg("threads"),
+           py::arg("shared_bytes"), py::arg("device_id"));
+  py::class_<Program>(module, "Program").def("_bind", &Program::Bind);
   py::class_<Placement, std::shared_ptr<Placement>>(module, "Placement")
       .def(py::init<py::handle>());
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")

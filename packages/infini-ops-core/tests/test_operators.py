@@ -14,18 +14,24 @@ from support.oracles import assert_right, expected, map_tensors
 
 each_operator = pytest.mark.parametrize("name", DECLARATIONS)
 each_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
+ALIKE = [(layout, layout) for layout in LAYOUTS.values()]
 
 
 def samples(name, target, dtype):
     return DECLARATIONS[name].samples(lambda *shape: target.randn(*shape, dtype=dtype))
 
 
-def check(target, name, keywords, lay_out_input, lay_out_output):
+def check(target, name, keywords, *layouts):
+    """Each layout is a pair: one for the inputs, and one for the output."""
     wanted = expected(name, **keywords)
     allocated = target.call(name, **keywords)
     assert_right(name, allocated, wanted)
     assert allocated.shape == keywords.get("out", wanted).shape
+    for pair in layouts:
+        check_layout(target, name, keywords, wanted, allocated, *pair)
 
+
+def check_layout(target, name, keywords, wanted, allocated, lay_out_input, lay_out_output):
     inputs = map_tensors(lambda tensor: lay_out_input(tensor).tensor, keywords)
     before = map_tensors(torch.clone, inputs)
     out = lay_out_output(torch.full_like(allocated, torch.nan))
@@ -42,9 +48,7 @@ def check(target, name, keywords, lay_out_input, lay_out_output):
 @each_dtype
 def test_samples_in_every_layout(target, name, dtype):
     for keywords in samples(name, target, dtype):
-        for layout in LAYOUTS.values():
-            check(target, name, keywords, layout, layout)
-        check(target, name, keywords, LAYOUTS["reversed"], LAYOUTS["contiguous"])
+        check(target, name, keywords, *ALIKE, (LAYOUTS["reversed"], LAYOUTS["contiguous"]))
 
 
 def random_call(name, make, rng):
@@ -100,9 +104,9 @@ def test_random_shapes_and_layouts(target, name, dtype):
     def lay_out(values):
         return random_layout(values, rng)
 
-    for _ in range(25):
+    for _ in range(8 if target.is_interpreted else 25):
         keywords = random_call(name, lambda *shape: target.randn(*shape, dtype=dtype), rng)
-        check(target, name, keywords, lay_out, lay_out)
+        check(target, name, keywords, (lay_out, lay_out))
 
 
 @each_operator
@@ -142,8 +146,7 @@ def test_mixed_float_dtypes(target, name):
             "input": target.randn(9, 36, dtype=first),
             "other": target.randn(36, dtype=second),
         }
-        for layout in LAYOUTS.values():
-            check(target, name, keywords, layout, layout)
+        check(target, name, keywords, *ALIKE)
     a, b = target.randn(50), target.randn(50)
     out = target.call(name, a, b, out=torch.empty_like(a, dtype=torch.bfloat16))
     assert_right(name, out, expected(name, input=a, other=b))

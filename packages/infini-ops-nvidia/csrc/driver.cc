@@ -36,6 +36,16 @@ struct Driver {
   INFINI_OPS_DRIVER_FUNCTION(exchange_capture_mode,
                              cuThreadExchangeStreamCaptureMode);
   INFINI_OPS_DRIVER_FUNCTION(launch, cuLaunchKernel);
+  INFINI_OPS_DRIVER_FUNCTION(load_module, cuModuleLoadData);
+  INFINI_OPS_DRIVER_FUNCTION(unload_module, cuModuleUnload);
+  INFINI_OPS_DRIVER_FUNCTION(find_function, cuModuleGetFunction);
+  INFINI_OPS_DRIVER_FUNCTION(function_attribute, cuFuncGetAttribute);
+  INFINI_OPS_DRIVER_FUNCTION(set_function_attribute, cuFuncSetAttribute);
+  INFINI_OPS_DRIVER_FUNCTION(device_attribute, cuDeviceGetAttribute);
+  // `cuFuncGetParamInfo` came with CUDA 12.4, so it may be null.
+  using ParameterInfo = CUresult (*)(CUfunction, size_t, size_t*, size_t*);
+  ParameterInfo parameter_info =
+      reinterpret_cast<ParameterInfo>(dlsym(library, "cuFuncGetParamInfo"));
 };
 
 const Driver& GetDriver() {
@@ -49,6 +59,53 @@ void Check(CUresult result, const char* action) {
   GetDriver().error_string(result, &text);
   throw Error(INFINI_OPS_FAILED, std::string("CUDA could not ") + action +
                                      ": " + (text ? text : "unknown error"));
+}
+
+void ConfirmParameters(CUfunction function, const InfiniOpsProgram& program) {
+  const auto info = GetDriver().parameter_info;
+  if (info == nullptr) Decline("the driver cannot list a kernel's parameters");
+  size_t offset, bytes;
+  for (int i = 0; i < program.parameter_count; ++i) {
+    if (info(function, i, &offset, &bytes) != CUDA_SUCCESS ||
+        bytes != program.parameter_bytes[i]) {
+      Decline("parameter " + std::to_string(i) + " is not as expected");
+    }
+  }
+  if (info(function, program.parameter_count, &offset, &bytes) ==
+      CUDA_SUCCESS) {
+    Decline("the kernel has more parameters than expected");
+  }
+}
+
+void RequireAtMost(int limit, int needed, const char* resource) {
+  if (needed <= limit) return;
+  throw Error(INFINI_OPS_FAILED, "it needs " + std::to_string(needed) + " " +
+                                     resource + ", but the device offers " +
+                                     std::to_string(limit));
+}
+
+void ReserveResources(CUfunction function, const InfiniOpsProgram& program) {
+  const Driver& driver = GetDriver();
+  CUdevice device;
+  int threads, fixed_bytes, most_bytes;
+  Check(driver.device(&device, program.device_id), "find the device");
+  Check(driver.device_attribute(
+            &most_bytes, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+            device),
+        "query the device");
+  Check(driver.function_attribute(
+            &threads, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, function),
+        "query the kernel");
+  Check(driver.function_attribute(
+            &fixed_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function),
+        "query the kernel");
+  RequireAtMost(threads, program.threads, "threads in a block");
+  RequireAtMost(most_bytes - fixed_bytes, program.shared_bytes,
+                "bytes of shared memory");
+  Check(driver.set_function_attribute(
+            function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+            program.shared_bytes),
+        "reserve shared memory");
 }
 
 }  // namespace
@@ -118,6 +175,34 @@ void Launcher::operator()(void* parameter, void* stream) const {
       GetDriver().launch(function_, blocks_, 1, 1, threads_x_, threads_y_, 1, 0,
                          static_cast<CUstream>(stream), &parameter, nullptr),
       "launch the kernel");
+}
+
+Program::Program(const InfiniOpsProgram& program)
+    : context_(PrimaryContext(program.device_id)),
+      threads_(program.threads),
+      shared_bytes_(program.shared_bytes) {
+  const ContextScope scope(context_);
+  const Driver& driver = GetDriver();
+  CUmodule module;
+  Check(driver.load_module(&module, program.binary), "load the kernel");
+  try {
+    Check(driver.find_function(&function_, module, program.name),
+          "find the kernel");
+    ReserveResources(function_, program);
+    ConfirmParameters(function_, program);
+  } catch (const Error&) {
+    driver.unload_module(module);
+    throw;
+  }
+}
+
+void Program::Launch(const uint32_t* grid, void** parameters,
+                     void* stream) const {
+  const ContextScope scope(context_);
+  Check(GetDriver().launch(function_, grid[0], grid[1], grid[2], threads_, 1, 1,
+                           shared_bytes_, static_cast<CUstream>(stream),
+                           parameters, nullptr),
+        "launch the kernel");
 }
 
 }  // namespace infini_ops::nvidia

@@ -7,6 +7,8 @@
 
 #include <cstdint>
 
+#include "infini_ops_abi.h"
+
 namespace infini_ops::nvidia {
 
 // Throws if `library` lacks the symbol.
@@ -55,6 +57,21 @@ class Launcher {
   unsigned blocks_ = 0;
   unsigned threads_x_ = 0;
   unsigned threads_y_ = 0;
+};
+
+// A cubin that was compiled at run time. Never unloaded.
+class Program {
+ public:
+  // Declines unless the driver reports the parameters that `program` lists.
+  explicit Program(const InfiniOpsProgram& program);
+
+  void Launch(const uint32_t* grid, void** parameters, void* stream) const;
+
+ private:
+  CUcontext context_;
+  CUfunction function_ = nullptr;
+  unsigned threads_;
+  unsigned shared_bytes_;
 };
 
 }  // namespace infini_ops::nvidia

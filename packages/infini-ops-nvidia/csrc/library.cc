@@ -42,8 +42,8 @@ const Entry& Find(const char* name) {
   Decline(std::string("has no kernel for `") + name + "`");
 }
 
-template <typename Action>
-int32_t Report(const InfiniOpsCall* call, Action action) {
+template <typename Call, typename Action>
+int32_t Report(const Call* call, Action action) {
   try {
     action();
     return INFINI_OPS_OK;
@@ -98,13 +98,28 @@ int32_t ListVariants(const char* name, int32_t, const InfiniOpsCall* call) {
   });
 }
 
+int32_t LoadProgram(const InfiniOpsProgram* program, void** handle) {
+  return Report(program, [&] {
+    const RelaxedCaptureScope relaxed;
+    *handle = new Program(*program);
+  });
+}
+
+int32_t LaunchProgram(void* handle, const uint32_t* grid, void** parameters,
+                      const InfiniOpsCall* call) {
+  return Report(call, [&] {
+    static_cast<Program*>(handle)->Launch(grid, parameters, call->stream);
+  });
+}
+
 }  // namespace
 }  // namespace infini_ops::nvidia
 
 const InfiniOpsLibrary* infini_ops_library() {
   static constexpr InfiniOpsLibrary kLibrary{
-      sizeof(InfiniOpsLibrary), INFINI_OPS_ABI_VERSION,
-      infini_ops::nvidia::Prepare, infini_ops::nvidia::ListVariants};
+      sizeof(InfiniOpsLibrary),        INFINI_OPS_ABI_VERSION,
+      infini_ops::nvidia::Prepare,     infini_ops::nvidia::ListVariants,
+      infini_ops::nvidia::LoadProgram, infini_ops::nvidia::LaunchProgram};
   return &kLibrary;
 }
 

@@ -4,6 +4,7 @@ import ctypes
 import json
 import re
 import subprocess
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -69,7 +70,7 @@ def test_importing_and_listing_create_no_context():
     driver.cuDevicePrimaryCtxGetState(0, ctypes.byref(flags), ctypes.byref(active))
     print(active.value)
     """
-    assert run_python(code).stdout == "[0, 8]\n0\n"
+    assert run_python(code).stdout == f"{[0, 8, 10] if find_spec('triton') else [0, 8]}\n0\n"
 
 
 @pytest.mark.gpu

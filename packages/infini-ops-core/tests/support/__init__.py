@@ -24,24 +24,46 @@ def pinned(index):
 
 @dataclass(frozen=True)
 class Target:
-    """A device, and either slot 8 or the vendor's slot for each operator."""
+    """A device, and whose slot runs each operator on it: torch's, the vendor's or Triton's."""
 
     device: str
-    vendor: bool = False
+    maker: str = "torch"
+
+    @property
+    def is_interpreted(self):
+        return (self.device, self.maker) == ("cpu", "triton")
+
+    def lacks(self, name):
+        return self.maker == "triton" and name in ("copy", "fill", "cat")
+
+    def slot(self, name):
+        """Torch's stands in, in tests of several operators, for one that the maker lacks."""
+        if self.maker == "torch" or self.lacks(name):
+            return 8
+        return 10 if self.maker == "triton" else int(name in PRODUCTS)
 
     def call(self, name, *args, **kwargs):
-        index = int(name in PRODUCTS) if self.vendor else 8
-        return getattr(ops, name)(*args, **kwargs, config=pinned(index))
+        return getattr(ops, name)(*args, **kwargs, config=pinned(self.slot(name)))
 
     def randn(self, *shape, dtype=torch.float32):
         return torch.randn(shape, device=self.device).to(dtype)
 
 
+INTERPRETED = [pytest.mark.triton, pytest.mark.interpreted]
+TRITON_TARGETS = [
+    pytest.param(Target("cpu", "triton"), id="cpu-triton", marks=INTERPRETED),
+    pytest.param(
+        Target("cuda", "triton"),
+        id="cuda-triton",
+        marks=[GPU, pytest.mark.triton, pytest.mark.kernels],
+    ),
+]
 GPU_TARGETS = [
     pytest.param(Target("cuda"), id="cuda-torch", marks=GPU),
-    pytest.param(Target("cuda", vendor=True), id="cuda-nvidia", marks=[GPU, pytest.mark.kernels]),
+    pytest.param(Target("cuda", "vendor"), id="cuda-nvidia", marks=[GPU, pytest.mark.kernels]),
+    TRITON_TARGETS[1],
 ]
-TARGETS = [pytest.param(Target("cpu"), id="cpu-torch"), *GPU_TARGETS]
+TARGETS = [pytest.param(Target("cpu"), id="cpu-torch"), TRITON_TARGETS[0], *GPU_TARGETS]
 
 
 def run_python(code, *arguments, check=True, path=(), **environment):

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import torch
 
-from infini.ops.plugin import Runtime
+from infini.ops.plugin import Library, Runtime
+from infini_ops_nvidia._triton import CudaTriton
 
 LIBRARY_PATH = Path(__file__).with_name("libinfini_ops_nvidia.so")
 
@@ -67,6 +68,11 @@ def _driver_release() -> str:
     return f"CUDA {_dotted(_driver_cuda_version())}"
 
 
+@functools.cache
+def _triton_runtime() -> CudaTriton:
+    return CudaTriton(Library(str(LIBRARY_PATH)))
+
+
 class CudaRuntime(Runtime):
     def identity(self, device: torch.device) -> Mapping[str, str]:
         properties = torch.cuda.get_device_properties(device)
@@ -75,6 +81,9 @@ class CudaRuntime(Runtime):
             "multiprocessors": str(properties.multi_processor_count),
             "driver": _driver_release(),
         }
+
+    def triton(self, device: torch.device) -> CudaTriton:
+        return _triton_runtime()
 
     @contextlib.contextmanager
     def measuring(self, device: torch.device) -> Iterator[None]:

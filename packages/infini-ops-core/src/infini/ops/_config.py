@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+from infini.ops import _triton_options
 from infini.ops._errors import ArgumentTypeError, ArgumentValueError
 
 SLOTS = range(32)
@@ -31,7 +32,7 @@ class Config:
         auto_select: Use the tuner's choice. If false, use the default slot and never measure.
         implementation_index: Pins a slot, which ends selection.
         strict: Raise if the pinned slot declines the call, instead of handing it to slot 8.
-        extension: JSON-like options for the implementation. They are copied.
+        extension: JSON-like options for the implementation, such as Triton's. They are copied.
     """
 
     auto_select: bool = True
@@ -75,9 +76,13 @@ _DEFAULT = Config()
 def resolve_config(operator: str, config: Any, implementation_index: Any) -> Config:
     """The `implementation_index` keyword wins over the one in `config`."""
     config = _DEFAULT if config is None else config
+    if isinstance(config, Mapping):
+        config = Config(extension=config)
+        _triton_options.parse(config.extension)
     if not isinstance(config, Config):
         raise ArgumentTypeError(
-            f"`{operator}`: `config` must be an `infini.ops.Config`, not {type(config).__name__}"
+            f"`{operator}`: `config` must be an `infini.ops.Config` or a dict of Triton JIT "
+            f"options, not {type(config).__name__}"
         )
     if implementation_index is None:
         return config

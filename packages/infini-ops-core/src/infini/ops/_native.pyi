@@ -11,10 +11,29 @@ class Operator:
 
 class Kernel: ...
 
+class Program:
+    def _bind(
+        self,
+        call: Any,
+        grid: tuple[int, int, int],
+        constants: list[int],
+        positions: list[tuple[int, int]],
+    ) -> Kernel | str: ...
+
 class Library:
     def __init__(self, path: str) -> None: ...
     def prepare(self, call: Any, index: int, variant: str) -> Kernel | str: ...
     def list_variants(self, call: Any, index: int) -> list[str]: ...
+    def load_program(
+        self,
+        *,
+        binary: bytes,
+        name: str,
+        parameter_bytes: list[int],
+        threads: int,
+        shared_bytes: int,
+        device_id: int,
+    ) -> Program | str: ...
 
 class Placement:
     def __init__(self, source: Any) -> None: ...

@@ -11,6 +11,8 @@ from infini.ops._native import getenv
 
 TUNING_MODES = ("online", "frozen", "off")
 _SWITCH_WORDS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
+_TRITON_TRUE_WORDS = ("1", "true", "on", "yes", "y")
+_TRITON_PREFIXES = ("TRITON_", "MLIR_", "LLVM_", "NVPTX_", "PTXAS_", "DISABLE_", "AMDGCN_")
 
 
 def _read(name: str) -> str:
@@ -68,3 +70,22 @@ def trace_calls() -> bool:
     if word not in _SWITCH_WORDS:
         raise _refuse("INFINI_OPS_TRACE_CALLS", "`1` or `0`")
     return _SWITCH_WORDS[word]
+
+
+def triton_interprets() -> bool:
+    return _read("TRITON_INTERPRET").lower() in _TRITON_TRUE_WORDS
+
+
+def triton_cache_path() -> Path:
+    """Where Triton keeps its own."""
+    home = _read("TRITON_HOME") or os.path.expanduser("~")
+    return Path(_read("TRITON_CACHE_DIR") or os.path.join(home, ".triton", "cache"))
+
+
+def triton_compiler_settings() -> list[tuple[str, str]]:
+    """Every variable that may change the code that Triton generates."""
+    return sorted(
+        (name, value)
+        for name, value in os.environ.items()
+        if name.startswith(_TRITON_PREFIXES) and name not in ("TRITON_CACHE_DIR", "TRITON_HOME")
+    )

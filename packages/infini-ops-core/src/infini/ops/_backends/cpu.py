@@ -8,7 +8,8 @@ from collections.abc import Mapping
 
 import torch
 
-from infini.ops.plugin import Backend, Runtime, hookimpl
+from infini.ops import _settings
+from infini.ops.plugin import Backend, Runtime, TritonRuntime, hookimpl
 
 
 def _system_field(path: str, name: str) -> str | None:
@@ -29,6 +30,9 @@ class _CpuRuntime(Runtime):
     def has_memory(self, device: torch.device, size: int) -> bool:
         kibibytes = _system_field("/proc/meminfo", "MemAvailable")
         return kibibytes is None or int(kibibytes.split()[0]) * 1024 >= size
+
+    def triton(self, device: torch.device) -> TritonRuntime | None:
+        return TritonRuntime() if _settings.triton_interprets() else None
 
 
 @hookimpl

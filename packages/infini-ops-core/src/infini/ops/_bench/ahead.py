@@ -73,7 +73,8 @@ def _replay(recorded: RecordedCall, device: str | None) -> bool:
         platform = chosen
     with _switches_of(recorded):
         values = bind(recorded.declaration, (), recorded.allocate(platform.device))
-        return _tune(recorded.declaration, values, Config(extension=recorded.extension), platform)
+        config = Config(implementation_index=recorded.slot, extension=recorded.extension)
+        return _tune(recorded.declaration, values, config, platform)
 
 
 def workload_jobs(calls: list[RecordedCall], device: str | None) -> list[Job]:

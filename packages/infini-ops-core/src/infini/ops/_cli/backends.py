@@ -9,8 +9,21 @@ import typer
 from rich.table import Table
 
 from infini.ops._cli.output import console
+from infini.ops.plugin._platform import Platform
 from infini.ops.plugin._plugin import Plugin
 from infini.ops.plugin._registry import REGISTRY, devices_of
+
+
+def _platforms(plugin: Plugin) -> list[Platform]:
+    """Those that it might serve, accelerators first."""
+    assert plugin.backend is not None
+    types = [plugin.backend.device_type]
+    if types == [None]:
+        usable = [other for other in REGISTRY.plugins() if not other.unavailable]
+        types = [other.backend.device_type for other in usable if other.backend]
+    devices = [device for name in dict.fromkeys(types) if name for device in devices_of(name)]
+    devices.sort(key=lambda device: device.type == "cpu")
+    return [REGISTRY.platform(device, warn=False) for device in devices]
 
 
 def _status(plugin: Plugin) -> dict[str, Any]:
@@ -20,15 +33,18 @@ def _status(plugin: Plugin) -> dict[str, Any]:
     refused: list[str] = []
     reason = plugin.unavailable or plugin.failure
     if backend and not reason:
-        if device := next(filter(plugin.serves, devices_of(device_type)), None):
-            platform = REGISTRY.platform(device, warn=False)
+        platforms = _platforms(plugin)
+        if platform := next((p for p in platforms if backend in p.backends), None):
             refused = platform.refusals[backend.name]
             for operator, filled in platform.slots.items():
                 for slot in filled.values():
                     if slot.backend is backend:
                         slots.setdefault(slot.index, []).append(operator)
         else:
-            reason = plugin.failure or f"torch sees no `{device_type}` device that it can serve"
+            absences = (plugin.why_absent(p.device, p.runtime) for p in platforms)
+            reason = plugin.failure or next(
+                filter(None, absences), f"torch sees no `{device_type}` device that it can serve"
+            )
     return {
         "name": plugin.name,
         "version": plugin.version,

@@ -19,6 +19,7 @@ class Explanation:
     source: str  # "pinned", "stored", "tuned" or "default".
     timings: dict[int, float]  # Seconds per call, for each slot's leading variant.
     declined: dict[int, str]
+    note: str  # Why the chosen implementation is slower to call than it could be, if it is.
 
 
 def explain(operator: Any, /, *args: Any, **kwargs: Any) -> Explanation:
@@ -31,7 +32,8 @@ def explain(operator: Any, /, *args: Any, **kwargs: Any) -> Explanation:
         selection = select(call, platform, config)
         capturing = platform.placement.is_capturing()
         for slot in platform.slots[call.operator].values():
-            if isinstance(reason := prepare(slot, call, capturing), str):
+            reason = slot.declines(call) if slot.compiles else prepare(slot, call, capturing)
+            if isinstance(reason, str):
                 declined[slot.index] = reason
     chosen = selection.candidate
     if entry := selection.entry:
@@ -41,6 +43,7 @@ def explain(operator: Any, /, *args: Any, **kwargs: Any) -> Explanation:
         for slot, outcome in resolve(entry.rejected, call, platform):
             if slot.index not in timings:
                 declined.setdefault(slot.index, outcome.reason)
+    declined |= selection.declined
     declined.pop(chosen.slot.index, None)
     return Explanation(
         chosen.slot.index,
@@ -49,4 +52,5 @@ def explain(operator: Any, /, *args: Any, **kwargs: Any) -> Explanation:
         selection.source,
         dict(sorted(timings.items())),
         dict(sorted(declined.items())),
+        getattr(chosen.runner, "note", ""),
     )

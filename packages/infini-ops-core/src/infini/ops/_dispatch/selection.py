@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -11,6 +12,7 @@ from infini.ops._config import Config
 from infini.ops._errors import ExecutionError, UnsupportedError
 from infini.ops.plugin._call import Call, Guard
 from infini.ops.plugin._platform import Platform
+from infini.ops.plugin._search import Search
 from infini.ops.plugin._slot import TORCH_SLOT, Candidate, Slot
 from infini.ops.tuning import _manager
 from infini.ops.tuning._entry import Entry
@@ -24,6 +26,7 @@ class Selection:
     source: str
     entry: Entry | None = None
     guards: list[Guard] = field(default_factory=list)
+    declined: dict[int, str] = field(default_factory=dict)  # The slot that was asked for.
 
 
 def prepare(slot: Slot, call: Call, capturing: bool, variant: str = "") -> Candidate | str:
@@ -36,8 +39,11 @@ def select(call: Call, platform: Platform, config: Config) -> Selection:
     """The call's device and stream must be current."""
     is_capturing = platform.placement.is_capturing
     capturing = is_capturing()
-    if config.implementation_index is not None:
-        selection = _select_pinned(call, platform, config, capturing)
+    if found := platform.search(call):
+        selection = _select_requested(call, platform, config, capturing, *found)
+    elif config.implementation_index is not None:
+        slot = platform.slot(call.operator, config.implementation_index)
+        selection = _select_pinned(call, platform, config, capturing, slot, [""])
     elif config.auto_select:
         selection = _select_measured(call, platform, capturing)
     else:
@@ -48,22 +54,56 @@ def select(call: Call, platform: Platform, config: Config) -> Selection:
     return selection
 
 
-def _select_pinned(call: Call, platform: Platform, config: Config, capturing: bool) -> Selection:
-    index = config.implementation_index
-    assert index is not None
-    slot = platform.slot(call.operator, index)
-    prepared = prepare(slot, call, capturing)
-    if isinstance(prepared, Candidate):
-        return Selection(prepared, "pinned")
-    message = (
-        f"`{call.operator}`: slot {index} (`{slot.backend.name}`) declines the call: {prepared}"
-    )
+def _select_requested(
+    call: Call, platform: Platform, config: Config, capturing: bool, slot: Slot, search: Search
+) -> Selection:
+    """Among the variants that the call's options name."""
+    answer = _manager.Answer()
+    if search.is_measured and config.auto_select:
+        answer = _manager.consult(call, platform, may_measure=not capturing)
+    entry = answer.entry
+    if entry is None:
+        selection = _select_pinned(call, platform, config, capturing, slot, search.variants)
+    elif entry.ranking:
+        variants = [outcome.variant for outcome in entry.ranking]
+        selection = _select_pinned(call, platform, config, capturing, slot, variants)
+        if selection.candidate.slot is slot:
+            selection.source = "tuned" if answer.is_fresh else "stored"
+    else:
+        reason = entry.rejected[0].reason if entry.rejected else "no variant passed the tuner"
+        selection = _hand_over(call, platform, config, slot, reason)
+    selection.entry, selection.guards = entry, answer.guards
+    return selection
+
+
+def _select_pinned(
+    call: Call,
+    platform: Platform,
+    config: Config,
+    capturing: bool,
+    slot: Slot,
+    variants: Sequence[str],
+) -> Selection:
+    reason = ""
+    for variant in variants:
+        prepared = prepare(slot, call, capturing, variant)
+        if isinstance(prepared, Candidate):
+            return Selection(prepared, "pinned")
+        reason = reason or prepared
+    return _hand_over(call, platform, config, slot, reason)
+
+
+def _hand_over(
+    call: Call, platform: Platform, config: Config, slot: Slot, reason: str
+) -> Selection:
+    index = slot.index
+    message = f"`{call.operator}`: slot {index} (`{slot.backend.name}`) declines the call: {reason}"
     if config.strict:
         raise UnsupportedError(f"{message}; pin another slot, or turn `strict` off")
     if (call.operator, call.device, index) not in _warned_pins:
         _warned_pins.add((call.operator, call.device, index))
         warnings.warn(f"{message}; slot 8 takes it", RuntimeWarning, stacklevel=2)
-    return Selection(_fallback(call, platform), "default")
+    return Selection(_fallback(call, platform), "default", declined={index: reason})
 
 
 def _select_measured(call: Call, platform: Platform, capturing: bool) -> Selection:

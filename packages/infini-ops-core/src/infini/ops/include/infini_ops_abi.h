@@ -111,6 +111,21 @@ typedef struct InfiniOpsKernel {
   void (*release)(void* state);  // May be null.
 } InfiniOpsKernel;
 
+// A kernel that Triton compiled. Valid only until `load_program` returns.
+typedef struct InfiniOpsProgram {
+  uint32_t size;
+  uint32_t version;
+  const void* binary;
+  uint64_t binary_bytes;
+  const char* name;
+  const uint32_t* parameter_bytes;  // The size of each parameter, in order.
+  int32_t parameter_count;
+  int32_t threads;  // Per block.
+  int32_t shared_bytes;
+  int32_t device_id;
+  char* message;
+} InfiniOpsProgram;
+
 typedef struct InfiniOpsLibrary {
   uint32_t size;
   uint32_t version;
@@ -125,6 +140,15 @@ typedef struct InfiniOpsLibrary {
   // worth timing beside "". May be null.
   int32_t (*list_variants)(const char* operator_name, int32_t index,
                            const InfiniOpsCall* call);
+
+  // Loads it for the life of the process. Declines unless its parameters are
+  // confirmed to be as described, and fails if the device cannot run it. This
+  // and `launch_program` may both be null.
+  int32_t (*load_program)(const InfiniOpsProgram* program, void** handle);
+
+  // `grid` has three sizes, and `parameters` points to each parameter's value.
+  int32_t (*launch_program)(void* handle, const uint32_t* grid,
+                            void** parameters, const InfiniOpsCall* call);
 } InfiniOpsLibrary;
 
 INFINI_OPS_EXPORT const InfiniOpsLibrary* infini_ops_library(void);

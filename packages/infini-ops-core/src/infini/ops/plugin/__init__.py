@@ -1,11 +1,12 @@
 """What a backend imports."""
 
-from infini.ops._native import Library
+from infini.ops._native import Library, Program
 from infini.ops.plugin._call import Call
 from infini.ops.plugin._hooks import hookimpl
 from infini.ops.plugin._records import Backend, Implementation
 from infini.ops.plugin._registry import register
 from infini.ops.plugin._runtime import Runtime
+from infini.ops.plugin._triton_runtime import TritonBinary, TritonRuntime
 
 
 def get_include() -> str:
@@ -20,7 +21,10 @@ __all__ = [
     "Call",
     "Implementation",
     "Library",
+    "Program",
     "Runtime",
+    "TritonBinary",
+    "TritonRuntime",
     "get_include",
     "hookimpl",
     "register",

@@ -43,6 +43,7 @@ class Call:
         self.device, self._results = check(declaration, values)
         self.deterministic = _torch_probes.is_deterministic()
         self.extension = config.extension
+        self._pin = config.implementation_index
 
         arguments = list(values[: len(declaration.canonical)])
         self._omitted: list[int] = []

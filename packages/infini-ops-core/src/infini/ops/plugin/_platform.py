@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 import torch
 
 from infini.ops._errors import ArgumentValueError
 from infini.ops._operators import DECLARATIONS
+from infini.ops.plugin._call import Call
 from infini.ops.plugin._plugin import Plugin
 from infini.ops.plugin._records import Backend, Implementation
 from infini.ops.plugin._runtime import Placement, Runtime
+from infini.ops.plugin._search import Search
 from infini.ops.plugin._slot import TORCH_SLOT, Slot
+from infini.ops.plugin._triton_runtime import TritonRuntime
 
 _OWNER_SLOTS = range(8)
 _RESERVED_SLOTS = {TORCH_SLOT: "torch", 9: "ninetoothed", 10: "triton"}
@@ -22,17 +25,26 @@ class Platform:
     def __init__(self, device: torch.device, plugins: Sequence[Plugin]) -> None:
         """Of two claims, the one earlier in `plugins` holds."""
         self.device = device
-        serving = [
-            (plugin.backend, plugin.implementations or [])
-            for plugin in plugins
-            if plugin.backend and plugin.serves(device)
-        ]
-        self.backends = [backend for backend, _ in serving]
-        claimants = [backend for backend in self.backends if backend.owns] or [
+
+        def offers(plugins: Iterable[Plugin]) -> list[tuple[Backend, list[Implementation]]]:
+            return [
+                (plugin.backend, plugin.implementations or [])
+                for plugin in plugins
+                if plugin.backend and plugin.serves(device)
+            ]
+
+        serving = offers(plugin for plugin in plugins if not plugin.builds_on_owner)
+        claimants = [backend for backend, _ in serving if backend.owns] or [
             backend for backend, offered in serving if any(i.index in _OWNER_SLOTS for i in offered)
         ]
         self.owner = claimants[0] if claimants else None
         self.runtime = (self.owner and self.owner.runtime) or Runtime()
+        serving += offers(
+            plugin
+            for plugin in plugins
+            if plugin.builds_on_owner and not plugin.why_absent(device, self.runtime)
+        )
+        self.backends = [backend for backend, _ in serving]
         self.placement = Placement(self.runtime, device)
 
         self.slots: dict[str, dict[int, Slot]] = {name: {} for name in DECLARATIONS}
@@ -77,6 +89,35 @@ class Platform:
                 f"{self.device}; choose from {list(filled)}, or see `infini-ops list-backends`"
             )
         return filled[index]
+
+    def search(self, call: Call) -> tuple[Slot, Search] | None:
+        """The slot that takes the call's `extension`, and what that asks of it.
+
+        With no pin it is the lowest for which the options are valid. If there is none, the error
+        is raised, unless they may be meant for another kind of implementation.
+        """
+        if not call.extension:
+            return None
+        slots = list(self.slots[call.operator].values())
+        if call._pin is not None:
+            slots = [self.slot(call.operator, call._pin)]
+        errors = []
+        for slot in slots:
+            if read := slot.implementation._search:
+                try:
+                    return slot, read(call)
+                except ArgumentValueError as error:
+                    errors.append(error)
+        if errors and all(
+            slot.compiles or slot.implementation.library or slot.index == TORCH_SLOT
+            for slot in slots
+        ):
+            raise errors[0]
+        return None
+
+    @cached_property
+    def triton(self) -> TritonRuntime | None:
+        return self.runtime.triton(self.device)
 
     @cached_property
     def environment(self) -> tuple[tuple[str, str], ...]:

@@ -12,6 +12,7 @@ import torch
 from infini.ops._errors import describe
 from infini.ops.plugin import _hooks
 from infini.ops.plugin._records import API_VERSION, Backend, Implementation
+from infini.ops.plugin._runtime import Runtime
 
 _FAILURES = (Exception, SystemExit)
 
@@ -66,6 +67,18 @@ class Plugin:
         if owns and not self._attempt("could not check its device", lambda: owns(device)):
             return False
         return self.implementations is not None and self.failure is None
+
+    @property
+    def builds_on_owner(self) -> bool:
+        return bool(self.backend and self.backend._why_absent)
+
+    def why_absent(self, device: torch.device, runtime: Runtime) -> str | None:
+        """Why it cannot build on that runtime."""
+        check = self.backend and self.backend._why_absent
+        reason = check and self._attempt(
+            "could not check its device", lambda: check(device, runtime)
+        )
+        return str(reason) if reason else None
 
     @cached_property
     def implementations(self) -> list[Implementation] | None:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import torch
 
 from infini.ops._config import checked_index
 from infini.ops._errors import ArgumentTypeError
-from infini.ops._native import Library
+from infini.ops._native import Kernel, Library
 from infini.ops.plugin._call import Call
 from infini.ops.plugin._runtime import Runtime
+from infini.ops.plugin._search import Search
 
 API_VERSION = 1
 
@@ -42,6 +43,10 @@ class Backend:
     runtime: Runtime | None = None
     hardware_tested: bool = False
     api_version: int = 1
+    # For a backend that builds on the runtime of a device's owner.
+    _why_absent: Callable[[torch.device, Runtime], str | None] | None = field(
+        default=None, repr=False
+    )
 
     def __post_init__(self) -> None:
         if not (self.name and isinstance(self.name, str) and isinstance(self.version, str)):
@@ -58,11 +63,13 @@ class Implementation:
         operator: The operator's name.
         index: The slot.
         run: Takes every parameter of the canonical form, in order, and writes the outputs.
-        prepare: Returns a `run` for one plan and variant. It must keep no tensor of the call.
+        prepare: Returns a `run` for one plan and variant, or a string that says why it cannot. It
+            must keep no tensor of the call.
         library: Prepares and runs the call through the C interface, with no Python.
         name: Identifies it in the tuning file. The default is made from the slot.
         declines: Returns why it cannot serve a call, or `None`.
         variants: Returns the names, beside `""`, that `prepare` should be timed with.
+        extra_variants: Returns more such names, which only `infini-ops tune` times.
         synchronizes: It waits for the device, so it cannot be captured in a graph.
         schema_version: The version of the operator's parameters that it was written for.
     """
@@ -71,13 +78,16 @@ class Implementation:
     index: int
     run: Callable[..., Any] | None = None
     _: KW_ONLY
-    prepare: Callable[[Call, str], Callable[..., Any]] | None = None
+    prepare: Callable[[Call, str], Callable[..., Any] | Kernel | str] | None = None
     library: Library | None = None
     name: str = ""
     declines: Callable[[Call], str | None] | None = None
     variants: Callable[[Call], Iterable[str]] | None = None
+    extra_variants: Callable[[Call], Iterable[str]] | None = None
     synchronizes: bool = False
     schema_version: int = 1
+    # Reads the call's `extension`, and raises if that is not valid for it.
+    _search: Callable[[Call], Search] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "index", checked_index(self.index))

@@ -55,9 +55,9 @@ class Registry:
             plugin.failure = f"another backend is already named `{plugin.name}`"
         fixed = len(self.built_in)
         plugins[fixed:] = sorted([*plugins[fixed:], plugin], key=lambda plugin: plugin.name)
-        self._invalidate()
+        self.forget_platforms()
 
-    def _invalidate(self) -> None:
+    def forget_platforms(self) -> None:
         self._platforms = {}
         _native.drop_all_plans()
 
@@ -73,7 +73,7 @@ class Registry:
     def unregister(self, module: object) -> None:
         with self._lock:
             self._plugins = [plugin for plugin in self.plugins() if plugin.module is not module]
-            self._invalidate()
+            self.forget_platforms()
 
     def platform(self, device: torch.device, warn: bool = True) -> Platform:
         if platform := self._platforms.get(device):

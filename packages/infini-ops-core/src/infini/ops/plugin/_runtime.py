@@ -13,6 +13,7 @@ import torch
 
 from infini.ops import _native, _torch_probes
 from infini.ops._errors import ArgumentTypeError, ArgumentValueError
+from infini.ops.plugin._triton_runtime import TritonRuntime
 
 _DEVICES_WITHOUT_STRIDES = ("lazy", "xla")
 
@@ -99,6 +100,10 @@ class Runtime:
         if free < size:
             free += module.memory_reserved(device.index) - module.memory_allocated(device.index)
         return bool(free >= size)
+
+    def triton(self, device: torch.device) -> TritonRuntime | None:
+        """Return one, and Triton kernels run on the device, those of slot 10 included."""
+        return None
 
     def cache_bytes(self, device: torch.device) -> int:
         """The size of the last-level cache."""

@@ -28,20 +28,33 @@ class Slot:
     def index(self) -> int:
         return self.implementation.index
 
+    @property
+    def compiles(self) -> bool:
+        """Whether `prepare` may take seconds."""
+        return self.implementation._search is not None
+
+    def declines(self, call: Call) -> str | None:
+        declines = self.implementation.declines
+        try:
+            reason = declines and declines(call)
+        except Exception as error:
+            return f"raised {describe(error)}"
+        return str(reason) if reason else None
+
     def prepare(self, call: Call, variant: str = "") -> Candidate | str:
         """A string is the reason for declining. An implementation that raises declines."""
         implementation = self.implementation
         runner: Callable[..., Any] | _native.Kernel | str | None
+        if implementation.declines and (reason := self.declines(call)):
+            return reason
         try:
-            if implementation.declines and (reason := implementation.declines(call)):
-                return str(reason)
             if call._is_empty:
                 runner = None
             elif implementation.library:
                 runner = implementation.library.prepare(call, self.index, variant)
             elif implementation.prepare:
                 runner = implementation.prepare(call, variant)
-                if not callable(runner):
+                if not (isinstance(runner, str | _native.Kernel) or callable(runner)):
                     return f"its `prepare` returned {runner!r}, which is not callable"
             else:
                 runner = implementation.run
@@ -56,6 +69,10 @@ class Slot:
         if implementation.library:
             return implementation.library.list_variants(call, self.index)
         return []
+
+    def extra_variants(self, call: Call) -> list[str]:
+        listing = self.implementation.extra_variants
+        return [str(name) for name in listing(call)] if listing else []
 
 
 class Candidate(NamedTuple):

@@ -27,6 +27,7 @@ class Entry(NamedTuple):
     recorded: float  # Unix time.
     ranking: tuple[Outcome, ...]
     rejected: tuple[Outcome, ...] = ()
+    partial: bool = False  # Some variants were left for `infini-ops tune`.
 
 
 Entries = dict[Key, Entry]

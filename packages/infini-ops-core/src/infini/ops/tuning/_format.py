@@ -117,6 +117,7 @@ def _read_entries(document: dict[str, Any]) -> Entries:
                     _read_outcomes(_field(record, "rejected", list))
                     if "rejected" in record
                     else (),
+                    record.get("partial") is True,
                 )
                 if entries.setdefault(key, entry).recorded < entry.recorded:
                     entries[key] = entry
@@ -141,6 +142,8 @@ def entry_record(key: Key, entry: Entry) -> dict[str, Any]:
     }
     if entry.rejected:
         record["rejected"] = [outcome_record(outcome) for outcome in entry.rejected]
+    if entry.partial:
+        record["partial"] = True
     return record
 
 

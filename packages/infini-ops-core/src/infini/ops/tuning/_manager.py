@@ -18,10 +18,12 @@ from infini.ops._errors import ArgumentValueError, InfiniOpsError
 from infini.ops.plugin._call import Call, Guard
 from infini.ops.plugin._platform import Platform
 from infini.ops.plugin._slot import TORCH_SLOT, Slot
+from infini.ops.tuning._candidates import name_of
 from infini.ops.tuning._entry import Entry, Key, Outcome
+from infini.ops.tuning._sampler import Runs
 from infini.ops.tuning._signature import signature
 from infini.ops.tuning._store import current_store, flush_all
-from infini.ops.tuning._tuner import MEMORY_BUDGET, Runs, memory_needed, name_of, tune
+from infini.ops.tuning._tuner import MEMORY_BUDGET, memory_needed, tune
 from infini.ops.tuning._verification import is_out_of_memory
 from infini.ops.tuning._workload import record_call
 
@@ -85,6 +87,10 @@ def current_mode() -> str:
 
 
 def key_of(call: Call, platform: Platform) -> Key:
+    if found := platform.search(call):
+        slot, search = found
+        text = f"{signature(call, search.sizes)} in={slot.backend.name}.{slot.implementation.name}"
+        return Key(platform.environment, call.operator, text)
     return Key(platform.environment, call.operator, signature(call))
 
 
@@ -102,7 +108,7 @@ def consult(call: Call, platform: Platform, may_measure: bool) -> Answer:
     if call._is_empty:
         return Answer()
     if workload := _settings.workload_path():
-        record_call(call, workload)
+        record_call(call, key_of(call, platform).signature, workload)
     # A stored choice rests on timings too, which differ from run to run.
     if active_mode == "off" or call.deterministic:
         return Answer()
@@ -127,15 +133,19 @@ def consult(call: Call, platform: Platform, may_measure: bool) -> Answer:
 
 
 def tune_ahead(call: Call, platform: Platform) -> bool:
-    """Stores a choice in any mode, with no budget but free memory. False if one was there."""
+    """Times every variant, in any mode and within free memory. False if that was done before."""
     key, store = key_of(call, platform), current_store()
-    if store.get(key) or call._is_empty:
+    if call._is_empty or _suffices(store.get(key), thorough=True):
         return False
     if _is_worth_measuring(call, platform):
-        return _measure(call, platform, key)[1]
+        return _measure(call, platform, key, thorough=True)[1]
     only = name_of(platform.slot(call.operator, TORCH_SLOT))
     store.put(key, Entry(round(time.time(), 3), (only,)))
     return True
+
+
+def _suffices(entry: Entry | None, thorough: bool) -> bool:
+    return entry is not None and not (thorough and entry.partial)
 
 
 def _is_contested(call: Call, platform: Platform) -> bool:
@@ -149,15 +159,17 @@ def _is_worth_measuring(call: Call, platform: Platform) -> bool:
     return call._on_cpu and call._work <= _UNCONTESTED_WORK
 
 
-def _measure(call: Call, platform: Platform, key: Key) -> tuple[Entry, bool]:
+def _measure(
+    call: Call, platform: Platform, key: Key, thorough: bool = False
+) -> tuple[Entry, bool]:
     """The entry, and whether this thread measured it."""
     global _tunings
     store, runs = current_store(), Runs(_settings.tuning_warmup(), _settings.tuning_repeat())
     # One at a time on a device: rivals for it would spoil the timings.
     with _device_locks.setdefault(call.device, threading.RLock()):
-        if entry := store.get(key):
+        if (entry := store.get(key)) and _suffices(entry, thorough):
             return entry, False
-        entry = tune(call, platform, runs)
+        entry = tune(call, platform, runs, thorough)
         store.put(key, entry)
         _tunings += 1
     return entry, True

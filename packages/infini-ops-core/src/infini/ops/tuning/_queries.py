@@ -15,10 +15,10 @@ from infini.ops._operators.binding import bind
 from infini.ops._operators.checking import check_storage
 from infini.ops.plugin._call import Call
 from infini.ops.plugin._registry import REGISTRY
+from infini.ops.tuning._candidates import name_of
 from infini.ops.tuning._entry import Entry
 from infini.ops.tuning._manager import key_of, resolve
 from infini.ops.tuning._store import current_store
-from infini.ops.tuning._tuner import name_of
 
 
 def describe_call(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 
 import torch
 
@@ -21,9 +22,11 @@ def _describe(tensor: torch.Tensor, device: torch.device) -> str:
     return dtype_name(tensor.dtype) + layout_class(tensor) + elsewhere
 
 
-def signature(call: Call) -> str:
+def signature(call: Call, sizes: Mapping[str, object] | None = None) -> str:
     declaration = call._declaration
-    words = [f"{name}={size}" for name, size in declaration.sizes(*call.arguments).items()]
+    if sizes is None:
+        sizes = declaration.sizes(*call.arguments)
+    words = [f"{name}={size}" for name, size in sizes.items()]
     for parameter, value in zip(declaration.canonical, call.arguments, strict=True):
         if isinstance(value, torch.Tensor):
             words.append(f"{parameter.name}={_describe(value, call.device)}")
@@ -36,6 +39,6 @@ def signature(call: Call) -> str:
         words.append("tf32")
     if call._on_cpu:
         words.append(f"threads={torch.get_num_threads()}")
-    if call.extension is not None:
+    if call.extension:
         words.append(f"extension={call.extension}")
     return " ".join(words)

@@ -2,45 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
 
 import torch
 
 from infini.ops import _torch_probes
-from infini.ops._errors import describe
-from infini.ops._native import Plan
 from infini.ops.plugin._call import Call
 from infini.ops.plugin._platform import Platform
-from infini.ops.plugin._slot import TORCH_SLOT, Candidate, Slot
-from infini.ops.tuning._entry import Entry, Outcome
+from infini.ops.plugin._slot import TORCH_SLOT
+from infini.ops.tuning._candidates import offered, requested
+from infini.ops.tuning._entry import Entry
 from infini.ops.tuning._operands import Operands, span_bytes, with_cold_weights
 from infini.ops.tuning._race import race
-from infini.ops.tuning._verification import find_faults, is_out_of_memory
+from infini.ops.tuning._sampler import Runs, Sampler
+from infini.ops.tuning._verification import find_faults
 
 MEMORY_BUDGET = 4 << 30
 
-_WARMUP = 2
-_SAMPLE_SECONDS = 500e-6
-_LONG_SECONDS = 5e-3
-_MAX_BATCH = 24
 # Smaller weights take less time to read than a launch does, cached or not.
 _MIN_COLD_BYTES = 1 << 20
-
-
-class Runs(NamedTuple):
-    """Per candidate; `None` leaves it to the tuner."""
-
-    warmup: int | None
-    samples: int | None
-
-
-def name_of(slot: Slot, variant: str = "") -> Outcome:
-    return Outcome(slot.backend.name, slot.implementation.name, variant)
 
 
 def _weight_copies(call: Call, platform: Platform) -> tuple[int, int]:
@@ -62,7 +43,7 @@ def memory_needed(call: Call, platform: Platform) -> int:
     return total + (copies - 1) * size
 
 
-def tune(call: Call, platform: Platform, runs: Runs) -> Entry:
+def tune(call: Call, platform: Platform, runs: Runs, thorough: bool) -> Entry:
     """Never touches the caller's tensors or torch's generators."""
     with (
         platform.runtime.measuring(call.device),
@@ -74,16 +55,17 @@ def tune(call: Call, platform: Platform, runs: Runs) -> Entry:
             raise MemoryError(f"tuning needs {needed / 2**30:.1f} GiB free on {call.device}")
         operands = Operands(call)
         stand_in = call._with(operands.trials()[0])
-        candidates = {
-            name_of(candidate.slot, candidate.variant): candidate
-            for candidate in _candidates(stand_in, platform)
-        }
+        if found := platform.search(call):
+            field, runs = requested(stand_in, *found), runs.under(found[1])
+        else:
+            field = offered(stand_in, platform, thorough)
+        candidates = field.candidates
         plans = {name: c.plan(stand_in, platform.placement) for name, c in candidates.items()}
-        faults = find_faults(stand_in, operands, plans)
+        faults = field.failures | find_faults(stand_in, operands, plans)
         sets = with_cold_weights(call, stand_in.arguments, _weight_copies(call, platform)[0])
         operand_sets = itertools.cycle(sets)
         samplers = {
-            name: _Sampler(plan, operand_sets, platform, runs.warmup)
+            name: Sampler(plan, operand_sets, platform, runs)
             for name, plan in plans.items()
             if name not in faults
         }
@@ -105,58 +87,5 @@ def tune(call: Call, platform: Platform, runs: Runs) -> Entry:
             if name not in faults
         ),
         tuple(name._replace(reason=reason[:300]) for name, reason in faults.items()),
+        field.is_partial,
     )
-
-
-def _candidates(call: Call, platform: Platform) -> Iterator[Candidate]:
-    for slot in platform.slots[call.operator].values():
-        plain = slot.prepare(call)
-        if isinstance(plain, str):
-            continue
-        yield plain
-        variants: Sequence[str] = ()
-        with contextlib.suppress(Exception):  # The plain variant still competes.
-            variants = slot.variants(call)
-        for variant in variants:
-            if isinstance(prepared := slot.prepare(call, variant), Candidate):
-                yield prepared
-
-
-class _Sampler:
-    """Times calls issued back to back, so that the slower of host and device shows."""
-
-    def __init__(
-        self,
-        plan: Plan,
-        operand_sets: Iterator[tuple[Any, ...]],
-        platform: Platform,
-        warmup: int | None,
-    ) -> None:
-        self._plan, self._operand_sets, self._platform = plan, operand_sets, platform
-        self._warmup = _WARMUP if warmup is None else warmup
-        self._estimate: float | None = None
-        self.fault: str | None = None
-
-    def __call__(self) -> float:
-        try:
-            if self._estimate is None:
-                self._runs(self._warmup)()
-                self._estimate = max(self._time(1), 1e-9)
-            batch = int(min(_MAX_BATCH, 1 + _SAMPLE_SECONDS / self._estimate))
-            if self._estimate < _LONG_SECONDS:
-                # Undoes what the last candidate did to the caches, and keeps the device busy
-                # while the first timed call is issued.
-                self._runs(1 + batch // 4)()
-            return self._time(batch)
-        except Exception as error:
-            if is_out_of_memory(error):
-                raise
-            self.fault = f"raised {describe(error.__cause__ or error)}"
-            return 1e9  # Finite, so that ratios of it are numbers.
-
-    def _runs(self, count: int) -> Callable[[], None]:
-        operand_sets = list(itertools.islice(self._operand_sets, max(count, 1)))
-        return functools.partial(self._plan.repeat, operand_sets, count)
-
-    def _time(self, count: int) -> float:
-        return self._platform.runtime.time(self._platform.device, self._runs(count)) / count

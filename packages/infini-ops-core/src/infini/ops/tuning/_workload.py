@@ -19,7 +19,7 @@ from infini.ops._native import ALIGNMENT, misalignment
 from infini.ops._operators import DECLARATIONS
 from infini.ops._operators.declaration import Declaration, Kind
 from infini.ops.plugin._call import Call
-from infini.ops.tuning._signature import dtype_name, signature
+from infini.ops.tuning._signature import dtype_name
 
 VERSION = 1
 
@@ -39,9 +39,9 @@ def _describe(value: Any, call: Call) -> dict[str, Any]:
     } | ({} if value.device == call.device else {"on_host": True})
 
 
-def record_call(call: Call, path: Path) -> None:
+def record_call(call: Call, signature: str, path: Path) -> None:
     """Appends the first call of each signature, in one write, so that processes can share it."""
-    identity = (path, call.device.type, call.operator, signature(call))
+    identity = (path, call.device.type, call.operator, signature)
     if identity in _recorded or path in _unwritable:
         return
     _recorded.add(identity)
@@ -60,7 +60,7 @@ def record_call(call: Call, path: Path) -> None:
         "tf32": call.allow_tf32,
         "extension": call.extension,
         "arguments": arguments,
-    }
+    } | ({} if call._pin is None else {"slot": call._pin})
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK
@@ -101,6 +101,7 @@ class RecordedCall:
     threads: int
     tf32: bool
     extension: Any
+    slot: Any
     arguments: dict[str, Any]
 
     def allocate(self, device: torch.device) -> dict[str, Any]:
@@ -152,6 +153,7 @@ def _parse_line(line: str, label: str) -> RecordedCall:
         max(1, *_counts("threads", [record["threads"]])),
         record["tf32"],
         record.get("extension"),
+        record.get("slot"),
         {name: _parse_value(value) for name, value in dict(record["arguments"]).items()},
     )
 

@@ -1,0 +1,1 @@
+"""Triton code, imported only to be compiled. Names in capitals are the constexprs."""

@@ -1,0 +1,49 @@
+"""Indexing and conversions."""
+
+import triton
+import triton.language as tl
+
+# The interpreter holds bfloat16 as integers, truncates to it, and does not fuse `fma`.
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def locate(
+    index: tl.tensor, sizes: tl.tuple, strides: tl.tuple, FIRST: tl.constexpr = 0
+) -> tl.tensor:
+    """The 64-bit offset of a flat index, with `strides` read from `FIRST`.
+
+    Dimensions run from the fastest. The slowest needs no size.
+    """
+    offset = tl.full(index.shape, 0, tl.int64)
+    for dim in tl.static_range(len(sizes)):
+        size = sizes[dim].to(index.dtype)
+        offset += (index % size).to(tl.int64) * strides[FIRST + dim]
+        index //= size
+    return offset + index.to(tl.int64) * strides[FIRST + len(sizes)]
+
+
+@triton.jit
+def widen(values: tl.tensor) -> tl.tensor:
+    if INTERPRETED and values.dtype == tl.bfloat16:
+        values = (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(
+            tl.float32, bitcast=True
+        )
+    return values.to(tl.float32)
+
+
+@triton.jit
+def store(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    """Rounds fp32 to nearest even."""
+    if INTERPRETED and pointers.dtype.element_ty == tl.bfloat16:
+        bits = values.to(tl.uint32, bitcast=True)
+        bits = tl.where(values == values, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
+        values = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    tl.store(pointers, values.to(pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        a, b, c = a.to(tl.float64), b.to(tl.float64), c.to(tl.float64)
+    return tl.fma(a, b, c).to(tl.float32)

@@ -1,0 +1,106 @@
+"""What the launches of all the kernels share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from infini.ops._native import ALIGNMENT, misalignment
+from infini.ops.plugin import Call
+from infini.ops.plugin.triton import Launch, Specialized
+from infini.ops.plugin.triton._implementation import JitKernel, Variants
+from infini.ops.plugin.triton._source import PackagedSource
+
+# A size, and each operand's stride along it.
+Dimension = tuple[int, tuple[int, ...]]
+Integer = int | Specialized
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def declines_non_floats(call: Call) -> str | None:
+    for value in call.arguments:
+        if isinstance(value, Tensor):
+            if value.dtype not in _FLOATS:
+                return "it takes float32, float16 and bfloat16 only"
+            if value.device != call.device:
+                return f"a tensor is not on {call.device}"
+        elif isinstance(value, complex):
+            return "it takes no complex number"
+    return None
+
+
+@functools.cache
+def _source(name: str) -> PackagedSource:
+    return PackagedSource(f"{__package__}.kernels", name)
+
+
+def kernel(
+    name: str,
+    launch: Callable[..., Launch],
+    variants: Variants,
+    extra_variants: Variants,
+    declines: Callable[[Call], str | None] = declines_non_floats,
+) -> JitKernel:
+    return JitKernel(
+        _source(name), launch, variants, extra_variants, declines, takes_powers_of_two=True
+    )
+
+
+def blocks(count: int, block: int) -> int:
+    return -(-count // block)
+
+
+def broadcast_strides(tensor: Tensor, rank: int) -> list[int]:
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return [0] * (rank - tensor.dim()) + [0 if size == 1 else stride for size, stride in pairs]
+
+
+def dimensions(shape: Sequence[int], *strides: Sequence[int]) -> list[Dimension]:
+    """From the last, less those of size 1."""
+    paired = zip(shape, zip(*strides, strict=False), strict=False)
+    return [dimension for dimension in paired if dimension[0] != 1][::-1]
+
+
+def merged(separate: Sequence[Dimension], operands: int) -> list[Dimension]:
+    """Joins each dimension that carries on where the one before it ends. Never empty."""
+    joined = list(separate[:1]) or [(1, (1,) * operands)]
+    for size, strides in separate[1:]:
+        inner_size, inner_strides = joined[-1]
+        if strides == tuple([inner_size * stride for stride in inner_strides]):
+            joined[-1] = (inner_size * size, inner_strides)
+        else:
+            joined.append((size, strides))
+    return joined
+
+
+def lanes(*tensors: Tensor) -> int:
+    """The most elements of any of them in one aligned load."""
+    return ALIGNMENT // min(tensor.element_size() for tensor in tensors)
+
+
+def is_vectorizable(tensor: Tensor, strides: Sequence[int], count: int) -> bool:
+    """Whether every line along the first of `strides` is dense and aligned."""
+    return (
+        strides[0] == 1
+        and not any(stride % count for stride in strides[1:])
+        and not misalignment(tensor)
+    )
+
+
+def multiple(value: int, count: int) -> Integer:
+    """Tells the compiler if `count` divides `value`. Unlike `Specialized`, 1 is no special case."""
+    return value if value % count else Specialized(value, count)
+
+
+def hinted(tensor: Tensor, strides: Sequence[int], count: int) -> list[Integer]:
+    """The strides, from the fastest, with what the compiler needs for wide loads if they are legal.
+
+    All other layouts share one compilation.
+    """
+    if is_vectorizable(tensor, strides, count):
+        return [Specialized(stride, count) for stride in strides]
+    return list(strides)

@@ -1,0 +1,109 @@
+"""Launches of the pointwise template."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infini.ops._backends.triton import planning
+from infini.ops._backends.triton.planning import Integer
+from infini.ops._triton_options import Options
+from infini.ops.plugin import Call
+from infini.ops.plugin.triton import Launch, Specialized
+from infini.ops.plugin.triton._implementation import JitKernel
+
+_ZERO, _ONE = Specialized(0), Specialized(1)
+_MAX_NARROW_INDEX = (1 << 31) - (1 << 20)
+
+
+def _options(*pairs: tuple[int, int]) -> list[Options]:
+    return [Options(warps, None, {"BLOCK_SIZE": size}) for size, warps in pairs]
+
+
+_VARIANTS = _options((1024, 4), (4096, 8))
+_EXTRA_VARIANTS = _options((256, 1), (512, 4), (2048, 4), (2048, 8), (8192, 8))
+
+
+def _layout(tensors: Sequence[Tensor]) -> tuple[list[Integer], list[list[Integer]]]:
+    """The inner sizes, and each tensor's strides, in the order that `tensors[0]` lies in memory."""
+    shape = tensors[0].shape
+    if all(tensor.shape == shape and tensor.is_contiguous() for tensor in tensors):
+        return [], [[_ONE]] * len(tensors)
+    separate = planning.dimensions(
+        shape, *(planning.broadcast_strides(tensor, len(shape)) for tensor in tensors)
+    )
+    separate.sort(key=lambda dimension: dimension[1][0])
+    joined = planning.merged(separate, len(tensors))
+    sizes = [size for size, _ in joined[:-1]]
+    strides = [[steps[operand] for _, steps in joined] for operand in range(len(tensors))]
+    count = planning.lanes(*tensors)
+    if (sizes and sizes[0] % count) or not planning.is_vectorizable(tensors[0], strides[0], count):
+        return list(sizes), [list(own) for own in strides]
+    return [planning.multiple(size, count) for size in sizes[:1]] + sizes[1:], [
+        [_ZERO, *own[1:]] if own[0] == 0 else planning.hinted(tensor, own, count)
+        for tensor, own in zip(tensors, strides, strict=True)
+    ]
+
+
+def _launch(block: int, formula: str, tensors: Sequence[Tensor], **operands: Any) -> Launch:
+    """`tensors` are the output, the input and any other."""
+    sizes, strides = _layout(tensors)
+    count = tensors[0].numel()
+    return Launch(
+        (planning.blocks(count, block),),
+        input="input",
+        out="out",
+        **{"other": None, "alpha": None, "other_offset": _ZERO} | operands,
+        num_elements=count,
+        sizes=sizes,
+        out_strides=strides[0],
+        input_strides=strides[1],
+        other_strides=strides[2] if len(strides) > 2 else None,
+        FORMULA=formula,
+        WIDE_INDEX=not sizes or count > _MAX_NARROW_INDEX,
+    )
+
+
+def _binary(call: Call, BLOCK_SIZE: int) -> Launch:
+    input, other, *attributes, out = call.arguments
+    tensors = [out, input, other] if isinstance(other, Tensor) else [out, input]
+    formula = (attributes[0] or "div") if call.operator == "div" else call.operator
+    alpha = "alpha" if formula in ("add", "sub") else None
+    return _launch(BLOCK_SIZE, formula, tensors, other="other", alpha=alpha)
+
+
+def _cast(call: Call, BLOCK_SIZE: int) -> Launch:
+    return _launch(BLOCK_SIZE, "cast", call.arguments[::-1])
+
+
+def _silu_and_mul(call: Call, BLOCK_SIZE: int) -> Launch:
+    input, out = call.arguments
+    half = out.shape[-1]
+    gate = input.as_strided(out.shape, input.stride())
+    offset = planning.multiple(half * input.stride(-1), planning.lanes(input))
+    return _launch(BLOCK_SIZE, "silu_mul", [out, gate, gate], other="input", other_offset=offset)
+
+
+def _declines_binary(call: Call) -> str | None:
+    result = call._results[0].dtype
+    if reason := planning.declines_non_floats(call):
+        return reason
+    if result not in (torch.float32, call["out"].dtype):
+        return "it does not round a 16-bit result before converting it for `out`"
+    return None
+
+
+def _kernel(launch: Callable[..., Launch], *declines: Callable[[Call], str | None]) -> JitKernel:
+    return planning.kernel(
+        "pointwise", launch, lambda call: _VARIANTS, lambda call: _EXTRA_VARIANTS, *declines
+    )
+
+
+KERNELS = {
+    **dict.fromkeys(("add", "sub", "mul", "div"), _kernel(_binary, _declines_binary)),
+    "cast": _kernel(_cast),
+    "silu_and_mul": _kernel(_silu_and_mul),
+}

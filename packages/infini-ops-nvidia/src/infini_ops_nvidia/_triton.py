@@ -1,0 +1,47 @@
+"""Loads Triton's cubins into our own library, which launches them through the driver."""
+
+from __future__ import annotations
+
+import torch
+
+from infini.ops.plugin import Library, Program, TritonBinary, TritonRuntime
+
+_WARP_SIZE = 32
+# The releases whose launcher does nothing that ours does not, given the metadata below.
+_KNOWN_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")
+_PLAIN_LAUNCH = {
+    "num_ctas": 1,
+    "global_scratch_size": 0,
+    "profile_scratch_size": 0,
+    "launch_cooperative_grid": False,
+    "launch_pdl": False,
+    "instrumentation_mode": "",
+}
+# Those releases append the addresses of the two scratch buffers, which are then null.
+_SCRATCH_PARAMETERS = (8, 8)
+
+
+class CudaTriton(TritonRuntime):
+    def __init__(self, library: Library) -> None:
+        self._library = library
+
+    def target(self, device: torch.device) -> tuple[str, int, int]:
+        major, minor = torch.cuda.get_device_capability(device)
+        return "cuda", 10 * major + minor, _WARP_SIZE
+
+    def load(self, device: torch.device, binary: TritonBinary) -> Program | str:
+        metadata = binary.metadata
+        version = str(metadata.get("triton_version"))
+        if not version.startswith(_KNOWN_RELEASES):
+            return f"the calling convention of Triton {version} is not known"
+        for name, plain in _PLAIN_LAUNCH.items():
+            if metadata.get(name) != plain:
+                return f"the kernel's `{name}` is {metadata.get(name)!r}"
+        return self._library.load_program(
+            binary=binary.code,
+            name=metadata["name"],
+            parameter_bytes=[*binary.parameter_bytes, *_SCRATCH_PARAMETERS],
+            threads=metadata["num_warps"] * _WARP_SIZE,
+            shared_bytes=metadata["shared"],
+            device_id=device.index,
+        )
