@@ -17,14 +17,16 @@ pytest_plugins = ["support.fixtures"]
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None
+# Triton settles at import whether it interprets, so a process does one or the other.
+INTERPRETS = not HAS_GPU and os.environ.pop("TRITON_INTERPRET", "") != "0"
 SKIPS = {
     "gpu": not HAS_GPU and "needs an NVIDIA GPU; see `ci/gpu`",
     "triton": not HAS_TRITON and "needs Triton",
-    "interpreted": HAS_GPU and "this process's Triton compiles, so it cannot interpret",
+    "interpreted": not INTERPRETS and "this process's Triton compiles, so it cannot interpret",
+    "compiled": INTERPRETS and "this process's Triton interprets; set `TRITON_INTERPRET=0`",
 }
 
-# Triton settles at import whether it interprets.
-if HAS_TRITON and not HAS_GPU:
+if HAS_TRITON and INTERPRETS:
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRITON_INTERPRET", "1")
         importlib.import_module("triton")

@@ -23,7 +23,7 @@ def randn(*shape: int) -> torch.Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
-def microseconds(statements: tuple[str, str], names: dict[str, Any], each: int) -> list[float]:
+def microseconds(statements: tuple[str, ...], names: dict[str, Any], each: int) -> list[float]:
     timers = [timeit.Timer(statement, globals=names) for statement in statements]
     samples: list[list[float]] = [[] for _ in timers]
     for _ in range(SAMPLES + 1):

@@ -44,6 +44,10 @@ def compile_native_backend(target, *flags):
     return compile_c(Path(__file__).with_name("native_backend.c"), target, *flags)
 
 
+def compile_recorder(target):
+    return compile_c(Path(__file__).with_name("program_recorder.c"), target)
+
+
 def install_distribution(folder, name, source):
     """Lays out what `pip install` would, for a one-file backend."""
     info = folder / f"{name}-1.2.dist-info"

@@ -6,7 +6,7 @@ from infini.ops import _native, plugin
 from infini.ops.plugin import Implementation, Library
 from infini.ops.plugin._registry import REGISTRY
 from support import TARGETS
-from support.backends import NATIVE_SLOT, compile_native_backend, make_backend
+from support.backends import NATIVE_SLOT, compile_native_backend, compile_recorder, make_backend
 
 
 @pytest.fixture(params=TARGETS)
@@ -43,6 +43,22 @@ def install():
 @pytest.fixture(scope="session")
 def native_path(tmp_path_factory):
     return compile_native_backend(tmp_path_factory.mktemp("native") / "libnative.so")
+
+
+@pytest.fixture(scope="session")
+def recorder_path(tmp_path_factory):
+    pytest.importorskip("infini_ops_nvidia")
+    return compile_recorder(tmp_path_factory.mktemp("recorder") / "librecorder.so")
+
+
+@pytest.fixture
+def offline(recorder_path, monkeypatch, tmp_path):
+    """Gives the CPU a slot 10 that compiles for sm_90, from cold caches, and runs nothing."""
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
+    from support.offline import Offline
+
+    yield Offline(recorder_path, monkeypatch.setattr)
+    REGISTRY.forget_platforms()
 
 
 @pytest.fixture

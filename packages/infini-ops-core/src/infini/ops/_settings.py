@@ -76,6 +76,11 @@ def triton_interprets() -> bool:
     return _read("TRITON_INTERPRET").lower() in _TRITON_TRUE_WORDS
 
 
+def triton_fuses() -> bool:
+    """Multiplies with adds. Left unsaid, Triton 3.9 warns that its default will change."""
+    return (_read("TRITON_DEFAULT_FP_FUSION") or "1").lower() in _TRITON_TRUE_WORDS
+
+
 def triton_cache_path() -> Path:
     """Where Triton keeps its own."""
     home = _read("TRITON_HOME") or os.path.expanduser("~")

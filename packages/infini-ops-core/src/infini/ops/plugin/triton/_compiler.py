@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from infini.ops import _settings
 from infini.ops._errors import describe
 from infini.ops._native import Program
 from infini.ops._triton_options import Options
@@ -65,7 +66,7 @@ def compile_with_triton(source: Source, leaves: Leaves, options: Options, target
     return triton.compile(
         triton.compiler.ASTSource(source.function, signature, constants, attributes),
         target=GPUTarget(*target),
-        options=dict(options.for_compiler),
+        options=dict(options.for_compiler, enable_fp_fusion=_settings.triton_fuses()),
     )
 
 
