@@ -17,7 +17,7 @@ from report import Row, print_table
 
 import infini.ops as ops
 
-SHAPES = {
+SHAPES: dict[str, list[tuple[int, ...]]] = {
     "add": [(1024, 4096), (1024, 4096)],
     "rms_norm": [(1024, 4096), (4096,)],
     "matmul": [(4096, 4096), (4096, 4096)],

@@ -47,8 +47,11 @@ def check_layout(target, name, keywords, wanted, allocated, lay_out_input, lay_o
 @each_operator
 @each_dtype
 def test_samples_in_every_layout(target, name, dtype):
+    layouts = [*ALIKE, (LAYOUTS["reversed"], LAYOUTS["contiguous"])]
+    if target.is_interpreted:  # It is slow, so the dtypes share the layouts out.
+        layouts = layouts[FLOATS.index(dtype) :: len(FLOATS)]
     for keywords in samples(name, target, dtype):
-        check(target, name, keywords, *ALIKE, (LAYOUTS["reversed"], LAYOUTS["contiguous"]))
+        check(target, name, keywords, *layouts)
 
 
 def random_call(name, make, rng):

@@ -23,8 +23,8 @@ def _options(*pairs: tuple[int, int]) -> list[Options]:
     return [Options(warps, None, {"BLOCK_SIZE": size}) for size, warps in pairs]
 
 
-_VARIANTS = _options((1024, 4), (4096, 8))
-_EXTRA_VARIANTS = _options((256, 1), (512, 4), (2048, 4), (2048, 8), (8192, 8))
+_VARIANTS = _options((1024, 4), (2048, 4))
+_EXTRA_VARIANTS = _options((256, 1), (512, 4), (2048, 8), (4096, 8), (8192, 8))
 
 
 def _layout(tensors: Sequence[Tensor]) -> tuple[list[Integer], list[list[Integer]]]:

@@ -58,21 +58,22 @@ def matmul(
     columns = first_column + tl.arange(0, BLOCK_N)[None, :]
     depth = tl.arange(0, BLOCK_K)
 
-    lefts = _tile(a, a_strides, batch, batch_sizes, rows, depth[None, :])
-    rights = _tile(b, b_strides, batch, batch_sizes, depth[:, None], columns)
+    first_lefts = _tile(a, a_strides, batch, batch_sizes, rows, depth[None, :])
+    first_rights = _tile(b, b_strides, batch, batch_sizes, depth[:, None], columns)
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for step in range(tl.cdiv(k, BLOCK_K).to(tl.int32)):
+        # Pointers carried round the loop cost registers, and up to a quarter of the speed.
+        done = tl.cast(step, tl.int64) * BLOCK_K
+        lefts, rights = first_lefts + done * a_strides[1], first_rights + done * b_strides[0]
         if EVEN_K:
             left, right = tl.load(lefts, rows < m, 0.0), tl.load(rights, columns < n, 0.0)
         else:
-            inside = depth < k - tl.cast(step, tl.int64) * BLOCK_K
+            inside = depth < k - done
             left = tl.load(lefts, (rows < m) & inside[None, :], 0.0)
             right = tl.load(rights, (columns < n) & inside[:, None], 0.0)
         if INTERPRETED:
             left, right = widen(left), widen(right)
         total = tl.dot(left, right, total, input_precision=PRECISION)
-        lefts += BLOCK_K * a_strides[1]
-        rights += BLOCK_K * b_strides[0]
 
     mask = (rows < m) & (columns < n)
     if alpha is not None:
