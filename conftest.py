@@ -32,14 +32,19 @@ if HAS_TRITON and INTERPRETS:
         importlib.import_module("triton")
 
 
-def is_of_a_missing_operator(item):
+def is_pointless(item):
+    """Of an operator that the target lacks, or a slow repeat: the interpreter uses no route."""
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    return "target" in parameters and parameters["target"].lacks(parameters.get("name"))
+    target = parameters.get("target")
+    return target is not None and (
+        target.lacks(parameters.get("name"))
+        or (target.is_interpreted and parameters.get("route", "dlpack") != "dlpack")
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    items[:] = [item for item in items if not is_of_a_missing_operator(item)]
+    items[:] = [item for item in items if not is_pointless(item)]
     for item in items:
         for marker, reason in SKIPS.items():
             if reason and item.get_closest_marker(marker):

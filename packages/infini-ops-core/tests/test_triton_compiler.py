@@ -14,6 +14,7 @@ from infini.ops.plugin._registry import REGISTRY
 from infini.ops.plugin.triton import _compiler
 from infini.ops.tuning import _candidates
 from infini.ops.tuning._queries import describe_call
+from infini_ops_nvidia._cubin import parameter_count
 from infini_ops_nvidia._triton import CudaTriton
 from support import FLOATS, Target, pinned
 from support.layouts import LAYOUTS
@@ -69,7 +70,8 @@ def test_a_misaligned_operand_gets_no_wide_load(offline):
 
 def test_a_warm_call_passes_its_own_arguments_and_runs_no_python(offline):
     config, frames = {"constexprs": {"BLOCK_SIZE": 128}}, []
-    ops.add(empty(300), empty(300), 0.5, empty(300), config=config)
+    for _ in range(2):  # Loading the backends drops the very first plan.
+        ops.add(empty(300), empty(300), 0.5, empty(300), config=config)
     a, b, out = (empty(300) for _ in range(3))
     sys.setprofile(lambda frame, event, _: event == "call" and frames.append(frame))
     ops.add(a, b, -2.5, out, config=config)
@@ -103,12 +105,22 @@ def test_a_compilation_that_cannot_run_says_why(offline, tile, reason):
         ({"triton_version": "4.0.0"}, "Triton 4.0.0 is not known"),
         ({"global_scratch_size": 128}, "`global_scratch_size` is 128"),
         ({"num_ctas": 2}, "`num_ctas` is 2"),
+        ({"name": "point"}, "the cubin lists 0 parameters, not 7"),
     ],
 )
 def test_an_unknown_convention_is_left_to_tritons_launcher(offline, change, reason):
     JIT.call("add", empty(8), 1)
     binary = dataclasses.replace(offline.loaded[0], metadata=offline.loaded[0].metadata | change)
     assert reason in CudaTriton.load(offline, torch.device("cuda", 0), binary)
+
+
+@pytest.mark.parametrize("arch", [80, 100, 120])
+def test_parameters_are_counted_for_other_gpus_too(offline, monkeypatch, arch):
+    monkeypatch.setattr(offline, "target", lambda device: ("cuda", arch, 32))
+    JIT.call("add", empty(8), 1)
+    code = offline.loaded[0].code
+    assert parameter_count(code, "pointwise") == len(declared_bytes(offline.compiled[0])) == 7
+    assert [parameter_count(code[:end], "pointwise") for end in (0, 60, 900)] == [0] * 3
 
 
 def field_of(thorough):

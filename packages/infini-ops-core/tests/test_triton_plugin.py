@@ -116,7 +116,7 @@ def test_a_runtime_with_no_direct_launch_uses_tritons_launcher(monkeypatch, name
 @GPU
 @pytest.mark.triton
 @pytest.mark.parametrize("scratch", [(8,), (8, 4), (8, 8, 8)], ids=str)
-def test_a_layout_that_the_driver_contradicts_uses_tritons_launcher(monkeypatch, scratch):
+def test_a_layout_that_the_kernel_contradicts_uses_tritons_launcher(monkeypatch, scratch):
     monkeypatch.setattr("infini_ops_nvidia._triton._SCRATCH_PARAMETERS", scratch)
     monkeypatch.setattr("infini.ops.plugin.triton._compiler._loaded", {})
     a = torch.ones(8, device="cuda")

@@ -71,10 +71,6 @@ void ConfirmParameters(CUfunction function, const InfiniOpsProgram& program) {
       Decline("parameter " + std::to_string(i) + " is not as expected");
     }
   }
-  if (info(function, program.parameter_count, &offset, &bytes) ==
-      CUDA_SUCCESS) {
-    Decline("the kernel has more parameters than expected");
-  }
 }
 
 void RequireAtMost(int limit, int needed, const char* resource) {

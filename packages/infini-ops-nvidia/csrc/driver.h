@@ -62,7 +62,8 @@ class Launcher {
 // A cubin that was compiled at run time. Never unloaded.
 class Program {
  public:
-  // Declines unless the driver reports the parameters that `program` lists.
+  // Declines unless the driver reports the sizes that `program` lists. The
+  // caller has confirmed how many there are.
   explicit Program(const InfiniOpsProgram& program);
 
   void Launch(const uint32_t* grid, void** parameters, void* stream) const;

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from infini.ops.plugin import Library, Program, TritonBinary, TritonRuntime
+from infini_ops_nvidia._cubin import parameter_count
 
 _WARP_SIZE = 32
 # The releases whose launcher does nothing that ours does not, given the metadata below.
@@ -37,10 +38,13 @@ class CudaTriton(TritonRuntime):
         for name, plain in _PLAIN_LAUNCH.items():
             if metadata.get(name) != plain:
                 return f"the kernel's `{name}` is {metadata.get(name)!r}"
+        parameter_bytes = [*binary.parameter_bytes, *_SCRATCH_PARAMETERS]
+        if (count := parameter_count(binary.code, metadata["name"])) != len(parameter_bytes):
+            return f"the cubin lists {count} parameters, not {len(parameter_bytes)}"
         return self._library.load_program(
             binary=binary.code,
             name=metadata["name"],
-            parameter_bytes=[*binary.parameter_bytes, *_SCRATCH_PARAMETERS],
+            parameter_bytes=parameter_bytes,
             threads=metadata["num_warps"] * _WARP_SIZE,
             shared_bytes=metadata["shared"],
             device_id=device.index,

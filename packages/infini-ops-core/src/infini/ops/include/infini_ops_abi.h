@@ -141,9 +141,9 @@ typedef struct InfiniOpsLibrary {
   int32_t (*list_variants)(const char* operator_name, int32_t index,
                            const InfiniOpsCall* call);
 
-  // Loads it for the life of the process. Declines unless its parameters are
-  // confirmed to be as described, and fails if the device cannot run it. This
-  // and `launch_program` may both be null.
+  // Loads it for the life of the process. Declines unless the sizes of its
+  // parameters are confirmed, and fails if the device cannot run it. This and
+  // `launch_program` may both be null.
   int32_t (*load_program)(const InfiniOpsProgram* program, void** handle);
 
   // `grid` has three sizes, and `parameters` points to each parameter's value.
