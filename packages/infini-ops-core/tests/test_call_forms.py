@@ -4,6 +4,7 @@ import copy
 import inspect
 import json
 import pickle
+from importlib.util import find_spec
 
 import numpy
 import pytest
@@ -122,8 +123,9 @@ def test_active_implementation_indices(install):
     assert ops.Mul.active_implementation_indices("CPU") == [8]
     for unknown in ("nonsense", "nn", "", "cambricon", "cpu:7"):
         assert ops.Add.active_implementation_indices(unknown) == []
+    on_gpu = [0, 8, 10] if find_spec("triton") else [0, 8]
     for name in ("cuda", "nvidia"):
-        assert ops.Add.active_implementation_indices(name) == [0, 8] * torch.cuda.is_available()
+        assert ops.Add.active_implementation_indices(name) == on_gpu * torch.cuda.is_available()
 
 
 def test_operators_are_ordinary_objects():
