@@ -29,7 +29,7 @@ def test_links_resolve(page):
 
 
 def test_the_reference_lists_every_operator_as_declared():
-    text = (ROOT / "docs/operators.md").read_text()
+    text = "".join(page.read_text() for page in PAGES)
     assert [d.usage for d in DECLARATIONS.values() if f"| `{d.usage}` |" not in text] == []
 
 

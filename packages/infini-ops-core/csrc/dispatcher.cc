@@ -10,6 +10,25 @@ namespace {
 
 constexpr long kSlots = 32;
 
+int TakeLowest(uint32_t& mask) {
+  const int index = __builtin_ctz(mask);
+  mask &= mask - 1;
+  return index;
+}
+
+py::object Result(const Frame& frame, uint32_t returned) {
+  if (returned == 0) return py::none();
+  if ((returned & (returned - 1)) == 0) {
+    return py::reinterpret_borrow<py::object>(
+        frame.objects[TakeLowest(returned)]);
+  }
+  py::tuple results(__builtin_popcount(returned));
+  for (size_t i = 0; returned != 0; ++i) {
+    results[i] = py::handle(frame.objects[TakeLowest(returned)]);
+  }
+  return std::move(results);
+}
+
 }  // namespace
 
 Dispatcher::Dispatcher(py::handle declaration)
@@ -18,7 +37,6 @@ Dispatcher::Dispatcher(py::handle declaration)
     const int index = static_cast<int>(parameter_names_.size());
     if (index == kMaxParameters) throw py::value_error("too many parameters");
     parameter_names_.push_back(parameter.attr("name").cast<std::string>());
-    if (IsTrue(parameter.attr("is_output"))) outputs_.push_back(index);
     if (IsTrue(parameter.attr("is_keyed"))) keyed_values_ |= 1u << index;
     if (IsTrue(parameter.attr("in_place"))) in_place_inputs_ |= 1u << index;
   }
@@ -90,11 +108,11 @@ py::object Dispatcher::Dispatch(py::handle self, Frame& frame,
       cache_.Erase(key);
       continue;
     }
-    CheckOverlaps(frame);
-    if (!plan->runs_in_torch()) MarkWritten(frame);
+    CheckOverlaps(frame, plan->written());
+    if (!plan->runs_in_torch()) MarkWritten(frame, plan->written());
     plan->AllocateOutputs(frame);
     plan->Run(frame, scope.stream());
-    return Result(frame);
+    return Result(frame, plan->returned());
   }
 }
 
@@ -119,19 +137,20 @@ KeySource Dispatcher::KeyOf(py::handle self, const Frame& frame,
           pin << 1 | TorchBridge::Get().IsDeterministic()};
 }
 
-void Dispatcher::CheckOverlaps(Frame& frame) const {
-  for (int output : outputs_) {
+void Dispatcher::CheckOverlaps(Frame& frame, uint32_t written) const {
+  while (written != 0) {
+    const int output = TakeLowest(written);
     if (frame.kinds[output] != Kind::kTensor) continue;
-    const InfiniOpsTensor& written = *frame.values[output].as.tensor;
+    const InfiniOpsTensor& target = *frame.values[output].as.tensor;
     frame.AnyTensor([&](int other, PyObject*, const InfiniOpsTensor& layout) {
       if (other == output) return false;
-      const Overlap overlap = OverlapOf(written, layout);
+      const Overlap overlap = OverlapOf(target, layout);
       if (overlap == Overlap::kNone) return false;
       const bool in_place = in_place_inputs_ >> other & 1;
       if (overlap == Overlap::kIdentical && in_place) {
         // Torch takes views that differ in a dimension of size 1 for a partial
         // overlap, so Python implementations get the output itself.
-        if (layout.dtype.code == written.dtype.code) {
+        if (layout.dtype.code == target.dtype.code) {
           frame.objects[other] = frame.objects[output];
         }
         return false;
@@ -146,8 +165,9 @@ void Dispatcher::CheckOverlaps(Frame& frame) const {
   }
 }
 
-void Dispatcher::MarkWritten(const Frame& frame) const {
-  for (int output : outputs_) {
+void Dispatcher::MarkWritten(const Frame& frame, uint32_t written) const {
+  while (written != 0) {
+    const int output = TakeLowest(written);
     if (frame.kinds[output] == Kind::kTensor &&
         !TorchBridge::Get().MarkWritten(frame.objects[output])) {
       Raise("ExecutionError", name_,
@@ -156,17 +176,6 @@ void Dispatcher::MarkWritten(const Frame& frame) const {
                 "InferenceMode; clone it first");
     }
   }
-}
-
-py::object Dispatcher::Result(const Frame& frame) const {
-  if (outputs_.size() == 1) {
-    return py::reinterpret_borrow<py::object>(frame.objects[outputs_[0]]);
-  }
-  py::tuple results(outputs_.size());
-  for (size_t i = 0; i < outputs_.size(); ++i) {
-    results[i] = py::handle(frame.objects[outputs_[i]]);
-  }
-  return std::move(results);
 }
 
 }  // namespace infini_ops

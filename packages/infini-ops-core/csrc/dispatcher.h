@@ -36,13 +36,11 @@ class Dispatcher {
 
   KeySource KeyOf(py::handle self, const Frame& frame,
                   const Controls& controls);
-  void CheckOverlaps(Frame& frame) const;
-  void MarkWritten(const Frame& frame) const;
-  py::object Result(const Frame& frame) const;
+  void CheckOverlaps(Frame& frame, uint32_t written) const;
+  void MarkWritten(const Frame& frame, uint32_t written) const;
 
   std::string name_;
   std::vector<std::string> parameter_names_;
-  std::vector<int> outputs_;
   uint32_t keyed_values_ = 0;
   uint32_t in_place_inputs_ = 0;
   ConfigTokens config_tokens_;

@@ -1,6 +1,24 @@
 #include "frame.h"
 
+#include <algorithm>
+
 namespace infini_ops {
+namespace {
+
+bool ReadPair(PyObject* sequence, int32_t (&pair)[2]) {
+  if (PySequence_Fast_GET_SIZE(sequence) != 2) return false;
+  for (int i = 0; i < 2; ++i) {
+    PyObject* item = PySequence_Fast_GET_ITEM(sequence, i);
+    if (!PyLong_CheckExact(item)) return false;
+    int overflow;
+    const int64_t number = PyLong_AsLongLongAndOverflow(item, &overflow);
+    pair[i] = std::clamp<int64_t>(overflow ? overflow * INT64_MAX : number,
+                                  INT32_MIN, INT32_MAX);
+  }
+  return true;
+}
+
+}  // namespace
 
 Frame::Frame(const py::tuple& arguments) {
   if (arguments.size() > kMaxParameters)
@@ -44,7 +62,13 @@ bool Frame::ReadAt(int index, Admit admit) {
     return ReadTensor(object, layouts_[index], admit);
   } else if (PyList_Check(object) || PyTuple_Check(object)) {
     // A snapshot: another thread may change the list.
-    object = objects[index] = Own(Checked(PySequence_Tuple(object)));
+    if (!PyTuple_Check(object)) {
+      object = objects[index] = Own(Checked(PySequence_Tuple(object)));
+    }
+    if (ReadPair(object, value.as.pair)) {
+      set(Kind::kPair, INFINI_OPS_VALUE_PAIR);
+      return true;
+    }
     const int size = static_cast<int>(PyTuple_GET_SIZE(object));
     InfiniOpsTensor* layouts =
         list_layouts_.emplace_back(new InfiniOpsTensor[size]).get();

@@ -24,6 +24,7 @@ enum class Kind : uint8_t {
   kInteger,
   kReal,
   kString,
+  kPair,
   // The rest have no C form.
   kHugeInteger,
   kComplex,

@@ -8,6 +8,8 @@ namespace {
 enum Field : size_t {
   kRunner,
   kCount,
+  kWritten,
+  kReturned,
   kPlacement,
   kOutputs,
   kGuards,
@@ -45,6 +47,8 @@ Placement::Placement(py::handle source)
 Plan::Plan(const py::args& fields)
     : placement_(fields[kPlacement].cast<std::shared_ptr<Placement>>()),
       count_(fields[kCount].cast<int>()),
+      written_(fields[kWritten].cast<uint32_t>()),
+      returned_(fields[kReturned].cast<uint32_t>()),
       trace_line_(fields[kTraceLine]),
       label_(fields[kLabel]),
       runs_in_torch_(IsTrue(fields[kRunsInTorch])),

@@ -28,6 +28,10 @@ class Plan {
   // Whether torch itself runs the call, and so minds versions and lazy bits.
   bool runs_in_torch() const { return runs_in_torch_; }
 
+  // Masks of parameters: the tensors that a call writes, and those it returns.
+  uint32_t written() const { return written_; }
+  uint32_t returned() const { return returned_; }
+
   // Finds the launch stream and, where the plan depends on torch's current
   // device and stream, makes them the call's for as long as it lives.
   class Scope {
@@ -61,6 +65,7 @@ class Plan {
 
   std::shared_ptr<Placement> placement_;
   int count_;
+  uint32_t written_, returned_;
   py::object function_;  // With no `kernel_` either, there is nothing to do.
   std::shared_ptr<NativeKernel> kernel_;
   PooledVector<Output> outputs_;

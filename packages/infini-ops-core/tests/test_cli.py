@@ -18,7 +18,7 @@ LLAMA = {
     "vocab_size": 100,
     "torch_dtype": "bfloat16",
 }
-LLAMA_MODEL = Model(64, 96, 64, 32, 100, torch.bfloat16)
+LLAMA_MODEL = Model(64, 96, 64, 32, 16, 100, torch.bfloat16)
 
 
 def bench(*arguments):
@@ -56,14 +56,14 @@ def test_a_wrong_result_fails_alone(config, monkeypatch):
     assert (result.exit_code, result.output.count("FAIL"), result.output.count("PASS")) == (
         1,
         2,
-        13,
+        28,
     )
 
 
 def test_a_case_too_large_is_refused_before_allocating(config):
     config.write_text(json.dumps(LLAMA | {"vocab_size": 10**12}))
     result = bench("--model", config, "--device", "cpu")
-    assert (result.exit_code, result.output.count("FAIL")) == (1, 1)
+    assert (result.exit_code, result.output.count("FAIL")) == (1, 4)
     assert "more than cpu has free" in result.output
 
 
@@ -76,9 +76,12 @@ def test_a_case_too_large_is_refused_before_allocating(config):
         (json.dumps(LLAMA | {"hidden_size": "64", "torch_dtype": "BF16"}).encode(), LLAMA_MODEL),
         (
             json.dumps(LLAMA | {"head_dim": 32}).encode(),
-            Model(64, 96, 128, 64, 100, torch.bfloat16),
+            Model(64, 96, 128, 64, 32, 100, torch.bfloat16),
         ),
-        (b'{"n_embd": 8, "n_head": 2, "n_inner": null}', Model(8, 32, 8, 8, None, torch.float32)),
+        (
+            b'{"n_embd": 8, "n_head": 2, "n_inner": null}',
+            Model(8, 32, 8, 8, 4, None, torch.float32),
+        ),
     ],
 )
 def test_configs_as_they_are_saved(config, content, model):

@@ -8,11 +8,11 @@ import torch
 from infini.ops._operators import DECLARATIONS
 from infini.ops._operators.accuracy import mismatch, tolerance
 from infini.ops._operators.binding import bind
-from support import FLOATS
+from support import BASIC, FLOATS
 from support.layouts import LAYOUTS, random_layout
 from support.oracles import assert_right, expected, map_tensors
 
-each_operator = pytest.mark.parametrize("name", DECLARATIONS)
+each_operator = pytest.mark.parametrize("name", BASIC)
 each_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 ALIKE = [(layout, layout) for layout in LAYOUTS.values()]
 
@@ -128,7 +128,7 @@ def test_declared_reference_is_right_and_accepts_the_slot(target, name, dtype):
     declaration = DECLARATIONS[name]
     for keywords in samples(name, target, dtype):
         actual = target.call(name, **keywords)
-        values = bind(declaration, (), keywords)[: declaration.output_positions[0]]
+        values = bind(declaration, (), keywords)[: declaration.writable[0][0]]
         (reference,) = declaration.reference(*values, actual)
         assert_right(name, reference.to(actual.dtype), expected(name, **keywords))
         assert mismatch(actual, reference, tolerance(declaration.accuracy, actual.dtype)) is None

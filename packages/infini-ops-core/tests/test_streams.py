@@ -7,7 +7,7 @@ from torch.testing import assert_close
 import infini.ops as ops
 from infini.ops._operators import DECLARATIONS
 from infini.ops.plugin import Implementation
-from support import GPU_TARGETS, pinned, run_python
+from support import BASIC, GPU_TARGETS, pinned, run_python
 from support.backends import plain_add
 from support.oracles import assert_right, expected
 
@@ -74,7 +74,7 @@ def test_tensors_on_a_device_that_is_not_current(target):
 
 
 @each_gpu_target
-@pytest.mark.parametrize("name", DECLARATIONS)
+@pytest.mark.parametrize("name", BASIC)
 def test_a_graph_outlives_its_plans(target, name):
     calls = list(DECLARATIONS[name].samples(lambda *shape: target.randn(*shape, dtype=torch.half)))
     if (

@@ -14,7 +14,7 @@ import infini.ops as ops
 from infini.ops import _native
 from infini.ops._operators import DECLARATIONS
 from infini.ops.plugin import Implementation
-from support import DEVICES, GPU, pinned
+from support import BASIC, DEVICES, GPU, pinned
 from support.backends import NATIVE_SLOT
 from support.oracles import assert_right, expected, map_tensors
 
@@ -83,7 +83,7 @@ def test_overwriting_a_saved_tensor_fails_backward(add):
         loss.backward()
 
 
-@pytest.mark.parametrize("name", DECLARATIONS)
+@pytest.mark.parametrize("name", BASIC)
 def test_every_operator_counts_as_a_write(target, name):
     keywords = next(DECLARATIONS[name].samples(target.randn))
     keywords["y" if name == "gemm" else "out"] = out = target.call(name, **keywords)
@@ -162,7 +162,7 @@ def test_jit_trace_records_the_call(add):
         assert_close(traced(a, b), (a + 2 * b) * 2)
 
 
-@pytest.mark.parametrize("name", DECLARATIONS)
+@pytest.mark.parametrize("name", BASIC)
 def test_meta_and_fake_tensors_get_the_right_shapes(route, name):
     operator = getattr(ops, name)
     for keywords in DECLARATIONS[name].samples(lambda *shape: torch.randn(shape)):
@@ -175,7 +175,7 @@ def test_meta_and_fake_tensors_get_the_right_shapes(route, name):
             assert (result.shape, result.dtype) == (real.shape, real.dtype)
 
 
-@pytest.mark.parametrize("name", DECLARATIONS)
+@pytest.mark.parametrize("name", BASIC)
 def test_modes_see_every_operator(route, name):
     seen = []
 

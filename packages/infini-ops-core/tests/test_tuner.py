@@ -11,7 +11,7 @@ from infini.ops._operators import DECLARATIONS
 from infini.ops._operators.accuracy import mismatch, tolerance
 from infini.ops.plugin import Implementation
 from infini.ops.plugin._registry import REGISTRY
-from support import DEVICES, FLOATS, run_python
+from support import BASIC, DEVICES, FLOATS, run_python
 from support.backends import plain_add, slowed
 from support.oracles import assert_right, expected
 
@@ -65,7 +65,7 @@ def test_a_second_process_reuses_the_file(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", DECLARATIONS)
+@pytest.mark.parametrize("name", BASIC)
 def test_no_slot_of_ours_is_rejected(device, name):
     operator = getattr(ops, name)
     slots = getattr(ops, DECLARATIONS[name].class_name).active_implementation_indices(device)
@@ -153,6 +153,11 @@ def test_tolerances_scale_with_the_output():
         allowed = tolerance(DECLARATIONS["add"].accuracy, dtype)
         assert mismatch(softmax.to(dtype), softmax, allowed) is None
         assert mismatch(torch.zeros_like(softmax, dtype=dtype), softmax, allowed) is not None
+    half = softmax.half()
+    assert (
+        mismatch(half + 2**-24, half, tolerance(DECLARATIONS["add"].accuracy, half.dtype)) is None
+    )
+    assert mismatch(half + 2**-24, half, 0) is not None
     huge = torch.full((4,), 1e30)
     assert mismatch(huge * 2, huge, 1e-3) is not None
     assert mismatch(huge, huge * torch.inf, 1e-3) is not None

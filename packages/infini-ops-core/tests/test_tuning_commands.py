@@ -66,11 +66,14 @@ def test_a_model_tuned_ahead_runs_frozen(config, monkeypatch, device):
             (ops.linear, x, ones(104, 64)),
             (ops.silu_and_mul, ones(tokens, 192)),
             (ops.add, x, x),
+            (ops.fused_add_rms_norm, x, x.clone(), ones(64), 1e-5),
+            (ops.embedding, ones(1, tokens).long(), ones(104, 64)),
+            (ops.top_k_top_p_sampling_from_logits, ones(tokens, 104), 5, 0.5),
         ]:
             assert ops.explain(*call).source == "stored"
     assert ops.explain(ops.add, ones(33, 64), ones(33, 64)).source == "default"
     again = cli("tune", "--model", config, "--max-tokens", 20, "--device", device)
-    assert again.output.startswith("0 added, 66 already stored")
+    assert again.output.startswith("0 added, 150 already stored")
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -11,9 +11,14 @@ import pytest
 import torch
 
 import infini.ops as ops
+from infini.ops._operators import DECLARATIONS
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 PRODUCTS = ("gemm", "matmul", "mm", "bmm", "addmm", "linear")
+TRITON = ("add", "sub", "mul", "div", "cast", *PRODUCTS, "rms_norm", "silu_and_mul")
+# One output and only float tensors, which the simpler tests assume.
+BASIC = (*TRITON, "copy", "fill", "cat")
+TRANSFORMER = tuple(name for name in DECLARATIONS if name not in BASIC)
 GPU = pytest.mark.gpu
 DEVICES = ["cpu", pytest.param("cuda", marks=GPU)]
 
@@ -34,7 +39,8 @@ class Target:
         return (self.device, self.maker) == ("cpu", "triton")
 
     def lacks(self, name):
-        return self.maker == "triton" and name in ("copy", "fill", "cat")
+        offered = {"triton": TRITON, "vendor": BASIC}.get(self.maker, DECLARATIONS)
+        return name in DECLARATIONS and name not in offered
 
     def slot(self, name):
         """Torch's stands in, in tests of several operators, for one that the maker lacks."""

@@ -26,6 +26,12 @@ def route(request):
 
 
 @pytest.fixture
+def unreadable(monkeypatch):
+    """The references treat the CPU as a device, whose indices and lengths they cannot read."""
+    monkeypatch.setattr("infini.ops._operators.indexing.is_readable", lambda tensor: False)
+
+
+@pytest.fixture
 def install():
     """Registers a made-up backend for one test."""
     modules = []

@@ -70,10 +70,11 @@ def assert_right(name, actual, wanted):
     typical = float(wanted.abs().nan_to_num(0, 0).mean()) if wanted.numel() else 0
     if wanted.numel() < 8:
         typical = max(typical, 1)  # Too few to say; the inputs are about 1.
+    subnormal_unit = torch.finfo(actual.dtype).tiny * torch.finfo(actual.dtype).eps
     torch.testing.assert_close(
         actual.cpu().double(),
         wanted.to(actual.dtype).double(),
         rtol=tolerance,
-        atol=tolerance * typical,
+        atol=max(tolerance * typical, subnormal_unit),
         equal_nan=True,
     )

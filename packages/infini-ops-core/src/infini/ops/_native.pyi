@@ -43,6 +43,8 @@ class Plan:
         self,
         runner: Any,
         count: int,
+        written: int,
+        returned: int,
         placement: Placement,
         outputs: list[Any],
         guards: list[Any],

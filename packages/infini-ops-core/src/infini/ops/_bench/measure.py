@@ -9,48 +9,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn import functional
 
 import infini.ops as ops
+from infini.ops._bench.eager import EAGER
 from infini.ops._bench.workloads import Case
 from infini.ops._errors import ArgumentValueError, describe
 from infini.ops._operators.accuracy import mismatch
 from infini.ops._operators.binding import bind
 from infini.ops._operators.checking import check
+from infini.ops.plugin._call import Call
 from infini.ops.plugin._platform import Platform
 from infini.ops.tuning._queries import describe_call
 
 _ROUNDS = 7
 _ROUND_SECONDS = 0.02
 _MAX_CALLS = 500
-
-
-def _rms_norm(input: Any, weight: Any, eps: float, out: Any) -> Any:
-    if hasattr(functional, "rms_norm"):
-        return torch.rms_norm(input, weight.shape, weight, eps)
-    return input * (input.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
-
-
-def _silu_and_mul(input: Any, out: Any) -> Any:
-    gate, value = input.chunk(2, -1)
-    return torch.mul(functional.silu(gate), value, out=out)
-
-
-# What a torch user would write, from the canonical arguments.
-_EAGER: dict[str, Callable[..., Any]] = {
-    "add": lambda input, other, alpha, out: torch.add(input, other, out=out),
-    "mul": lambda input, other, out: torch.mul(input, other, out=out),
-    "div": lambda input, other, mode, out: torch.div(input, other, out=out),
-    "cast": lambda input, out: out.copy_(input),
-    "copy": lambda src, non_blocking, out: out.copy_(src),
-    "fill": lambda input, value, out: out.fill_(value),
-    "cat": lambda tensors, dim, out: torch.cat(tensors, dim, out=out),
-    "rms_norm": _rms_norm,
-    "silu_and_mul": _silu_and_mul,
-    "linear": lambda input, weight, bias, out: functional.linear(input, weight, bias),
-    "mm": lambda input, mat2, out: torch.mm(input, mat2, out=out),
-    "bmm": lambda input, mat2, out: torch.bmm(input, mat2, out=out),
-}
 
 
 @dataclass(frozen=True)
@@ -63,7 +36,7 @@ class Measurement:
 
 
 def arguments_of(case: Case, platform: Platform) -> tuple[Any, ...]:
-    """The canonical arguments, on seeded data, with a contiguous output."""
+    """The positional arguments, on seeded data, with contiguous outputs."""
     device, declaration = platform.device, getattr(ops, case.operator)._declaration
     # Each input, and its fp32 copy in the reference.
     size = sum(map(math.prod, case.shapes)) * (case.dtype.itemsize + 4)
@@ -75,9 +48,11 @@ def arguments_of(case: Case, platform: Platform) -> tuple[Any, ...]:
         for shape in case.shapes
     ]
     values = bind(declaration, case.arrange(*tensors), case.options)
-    (result,) = check(declaration, values)[1]
-    out = torch.empty(result.shape, dtype=result.dtype, device=device)
-    return (*values[: declaration.output_positions[0]], out)
+    for position, result in zip(
+        declaration.outputs(values), check(declaration, values)[1], strict=True
+    ):
+        values[position] = torch.empty(result.shape, dtype=result.dtype, device=device)
+    return tuple(values[: len(values) - declaration.parameters[-1].keyword_only])
 
 
 def measure(case: Case, platform: Platform) -> Measurement:
@@ -90,19 +65,31 @@ def measure(case: Case, platform: Platform) -> Measurement:
         return Measurement(describe(error))
 
 
+def _check(call: Call, run: Callable[[], object]) -> tuple[str | None, float]:
+    """What is wrong, if anything, and the highest relative error of the tensors written."""
+    results = call._declaration.reference(*call.arguments)
+    for position in call._returned:
+        output = call.arguments[position]
+        output.fill_(math.nan if output.is_floating_point() else -1)
+    run()
+    failure, errors = None, []
+    for actual, expected, tolerance in zip(
+        call._written_tensors, results, call._tolerances, strict=True
+    ):
+        failure = failure or mismatch(actual, expected, tolerance)
+        difference = (actual.float() - expected.float()).norm()
+        errors.append(float(difference / expected.float().norm().clamp_min(1e-30)))
+    return failure, max(errors)
+
+
 def _measure(case: Case, platform: Platform) -> Measurement:
     operator, arguments = getattr(ops, case.operator), arguments_of(case, platform)
     choice = ops.explain(operator, *arguments)
     call, _ = describe_call(operator, arguments, {})
-    (expected,) = operator._declaration.reference(*arguments)
-    arguments[-1].fill_(math.nan)
-    actual = operator(*arguments)
-    failure = mismatch(actual, expected, call._tolerances[0])
-    error = (actual.float() - expected.float()).norm() / expected.float().norm()
-    del expected
-    seconds, torch_seconds = _time_in_turn(platform, (operator, _EAGER[case.operator]), arguments)
+    failure, error = _check(call, lambda: operator(*arguments))
+    seconds, torch_seconds = _time_in_turn(platform, (operator, EAGER[case.operator]), arguments)
     slot = f"{choice.implementation_index} {choice.backend}"
-    return Measurement(failure, slot, float(error), seconds, torch_seconds)
+    return Measurement(failure, slot, error, seconds, torch_seconds)
 
 
 def _time_in_turn(

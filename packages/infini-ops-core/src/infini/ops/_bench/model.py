@@ -29,6 +29,7 @@ class Model:
     intermediate: int
     query_width: int
     key_width: int
+    head: int
     vocabulary: int | None
     dtype: torch.dtype
     qkv_bias: bool = False
@@ -86,6 +87,7 @@ def _parse(config: Any) -> Model:
         intermediate or 4 * hidden,
         heads * head,
         (_size(config, "num_key_value_heads") or heads) * head,
+        head,
         _size(config, "vocab_size"),
         _DTYPES[dtype_name],
         # Qwen2 has this bias without a setting for it.

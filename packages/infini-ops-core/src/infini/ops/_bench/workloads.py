@@ -1,22 +1,19 @@
-"""The cases that `bench` runs."""
+"""What a case of `bench` is, and the built-in ones."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from infini.ops._bench.model import Model
 from infini.ops._errors import ArgumentValueError
-from infini.ops._operators.sizes import bucket
 from infini.ops.plugin._platform import Platform
 from infini.ops.plugin._registry import REGISTRY
 
 Shape = tuple[int, ...]
 
-_MAX_SEQUENCES = 256  # Logits are needed for one token of each.
 _SHORT_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
@@ -74,53 +71,3 @@ def built_in_cases(device: torch.device) -> list[Case]:
         Case("mm", dtype, (square, square)),
         Case("bmm", dtype, ((8, 128, 64), (8, 64, 128))),
     ]
-
-
-def _projections(model: Model, tokens: int, *layers: tuple[str, int, int, bool]) -> Iterator[Case]:
-    for role, outputs, inputs, has_bias in layers:
-        shapes = ((tokens, inputs), (outputs, inputs), *([(outputs,)] if has_bias else []))
-        yield Case("linear", model.dtype, shapes, role=role)
-
-
-def layer_cases(model: Model, tokens: int) -> Iterator[Case]:
-    """One decoder layer, with fused QKV and gate-up projections."""
-    hidden = (tokens, model.hidden)
-    yield Case("rms_norm", model.dtype, (hidden, (model.hidden,)))
-    yield from _projections(
-        model,
-        tokens,
-        ("qkv", model.query_width + 2 * model.key_width, model.hidden, model.qkv_bias),
-        ("o", model.hidden, model.query_width, model.output_bias),
-        ("gate_up", 2 * model.intermediate, model.hidden, model.mlp_bias),
-        ("down", model.hidden, model.intermediate, model.mlp_bias),
-    )
-    yield Case("silu_and_mul", model.dtype, ((tokens, 2 * model.intermediate),))
-    yield Case("add", model.dtype, (hidden, hidden))
-
-
-def head_cases(model: Model, tokens: int) -> Iterator[Case]:
-    if model.vocabulary:
-        shapes = ((tokens, model.hidden), (model.vocabulary, model.hidden))
-        yield Case("linear", model.dtype, shapes, role="lm_head")
-
-
-def model_cases(model: Model, device: torch.device) -> list[Case]:
-    """Decoding one token, then longer inputs."""
-    counts = (1, 16) if device.type == "cpu" else (1, 32, 2048)
-    return [*head_cases(model, 1), *(case for n in counts for case in layer_cases(model, n))]
-
-
-def deployment_cases(model: Model, max_tokens: int) -> Iterator[Case]:
-    """Every bucket of token counts, with the projections both fused and apart."""
-    for power in range(bucket(max_tokens).bit_length()):
-        tokens = min(1 << power, max_tokens)
-        yield from layer_cases(model, tokens)
-        yield from _projections(
-            model,
-            tokens,
-            ("q", model.query_width, model.hidden, model.qkv_bias),
-            ("k", model.key_width, model.hidden, model.qkv_bias),
-            ("gate", model.intermediate, model.hidden, model.mlp_bias),
-        )
-        if tokens <= _MAX_SEQUENCES:
-            yield from head_cases(model, tokens)

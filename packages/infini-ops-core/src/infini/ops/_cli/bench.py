@@ -11,7 +11,8 @@ from rich.table import Table
 
 from infini.ops._bench.measure import Measurement, measure
 from infini.ops._bench.model import read_model
-from infini.ops._bench.workloads import built_in_cases, choose_platform, model_cases
+from infini.ops._bench.model_cases import model_cases
+from infini.ops._bench.workloads import built_in_cases, choose_platform
 from infini.ops._cli.output import console, duration, errors_as_messages, progress
 
 ModelOption = typer.Option(

@@ -13,11 +13,18 @@ import torch
 from infini.ops import _native, _settings
 from infini.ops._config import Config, resolve_config
 from infini.ops._dispatch.selection import select
-from infini.ops._dispatch.torch_library import call_through_torch
+from infini.ops._dispatch.torch_library import as_returned, call_through_torch
 from infini.ops._errors import InfiniOpsError
-from infini.ops._operators.binding import CONTROLS, SYMBOLIC_TYPES, Source, bind, locate
+from infini.ops._operators.binding import (
+    CONTROLS,
+    SYMBOLIC_TYPES,
+    Source,
+    bind,
+    checked_items,
+    locate,
+)
 from infini.ops._operators.checking import check, check_storage
-from infini.ops._operators.declaration import REQUIRED, Declaration, Kind
+from infini.ops._operators.declaration import REQUIRED, Declaration
 from infini.ops.plugin import Call
 from infini.ops.plugin._registry import REGISTRY
 
@@ -42,14 +49,14 @@ class Operator(_native.Operator):
     @property
     def __signature__(self) -> inspect.Signature:
         kinds = inspect.Parameter
-        parameters = [
-            kinds(
-                p.name,
-                kinds.KEYWORD_ONLY if p.kind is Kind.DTYPE else kinds.POSITIONAL_OR_KEYWORD,
-                default=kinds.empty if p.default is REQUIRED else p.default,
+        parameters, missing = [], kinds.empty
+        for p in self._declaration.parameters:
+            kind = kinds.KEYWORD_ONLY if p.keyword_only else kinds.POSITIONAL_OR_KEYWORD
+            parameters.append(
+                kinds(p.name, kind, default=missing if p.default is REQUIRED else p.default)
             )
-            for p in self._declaration.parameters
-        ]
+            if p.default is not REQUIRED:
+                missing = ...  # type: ignore[assignment]  # No later one may lack a default.
         controls = [kinds(name, kinds.KEYWORD_ONLY, default=None) for name in CONTROLS]
         return inspect.Signature(parameters + controls)
 
@@ -84,10 +91,16 @@ class Operator(_native.Operator):
         else:
             with _on_stream(declaration, device, stream):
                 result = call_through_torch(declaration, values, controls)
-        for position in declaration.output_positions:
+        for position in declaration.written(values):
             if values[position] is not given[position]:
-                result = given[position].copy_(values[position])
-        return result
+                given[position].copy_(values[position])
+        made = result if isinstance(result, tuple) else (result,)
+        return as_returned(
+            [
+                tensor if given[position] is None else given[position]
+                for position, tensor in zip(declaration.outputs(values), made, strict=False)
+            ]
+        )
 
 
 _native.call_natively(Operator)
@@ -111,6 +124,9 @@ def _on_stream(declaration: Declaration, device: torch.device, stream: Any) -> A
 def _build_plan(
     declaration: Declaration, values: tuple[Any, ...], config: Config, stream: Any
 ) -> _native.Plan:
+    for parameter, value in zip(declaration.parameters, values, strict=True):
+        if isinstance(value, tuple):
+            checked_items(declaration, parameter, value)
     call = Call(declaration, values, config)
     platform = REGISTRY.platform(call.device)
     with _on_stream(declaration, call.device, stream):

@@ -1,7 +1,9 @@
 """`torch.ops.infini`: the way in for tracers, modes and tensor subclasses.
 
-`name` is functional. `name.out` mutates and returns nothing, since an aliased return does not
-compile. Where an operand may be a number, `Scalar` and `Scalar_out` take that case.
+`name` allocates the outputs, with an empty tensor for one that does not exist. `name.out` writes
+them and returns nothing, since an aliased return does not compile. Other overloads put a prefix
+before those two: `Scalar` where the one operand is a number, and `update` where the call changes a
+tensor that is otherwise only read. Any other operand takes two arguments, a tensor and a number.
 """
 
 from __future__ import annotations
@@ -25,17 +27,41 @@ _TYPES = {
     Kind.TENSORS: "Tensor[]",
     Kind.OPERAND: "Tensor",
     Kind.NUMBER: "Scalar",
+    Kind.SETTING: "float",
     Kind.INTEGER: "int",
+    Kind.COUNT: "SymInt",
+    Kind.PAIR: "int[2]",
     Kind.FLAG: "bool",
     Kind.TEXT: "str",
     Kind.DTYPE: "ScalarType",
 }
 
 
-def _overload_name(scalar: bool, mutating: bool) -> str:
-    if scalar:
-        return "Scalar_out" if mutating else "Scalar"
-    return "out" if mutating else "default"
+def as_returned(outputs: Sequence[Any]) -> Any:
+    return tuple(outputs) if len(outputs) > 1 else outputs[0] if outputs else None
+
+
+def _overload_name(prefix: str, takes_outputs: bool) -> str:
+    if prefix:
+        return prefix + "_out" if takes_outputs else prefix
+    return "out" if takes_outputs else "default"
+
+
+def _lone_operand(declaration: Declaration) -> int:
+    """The position of the operand that `Scalar` is for, or -1."""
+    found = [i for i, p in enumerate(declaration.parameters) if p.kind is Kind.OPERAND]
+    is_lone = len(found) == 1 and declaration.parameters[found[0]].default is REQUIRED
+    return found[0] if is_lone else -1
+
+
+def _prefix(declaration: Declaration, values: Sequence[Any]) -> str:
+    operand = _lone_operand(declaration)
+    if operand >= 0 and not isinstance(values[operand], torch.Tensor):
+        return "Scalar"
+    for position in declaration.written(values):
+        if declaration.parameters[position].mutated and declaration.parameters[position].only_with:
+            return "update"
+    return ""
 
 
 def call_through_torch(
@@ -48,74 +74,101 @@ def call_through_torch(
         raise ArgumentValueError(
             f"`{name}`: `stream` and `extension` cannot be traced; leave them out here"
         )
-    scalar = False
-    inputs: list[Any] = []
-    outputs: list[Any] = []
-    for index, parameter in enumerate(declaration.parameters):
-        (outputs if parameter.kind is Kind.OUTPUT else inputs).append(values[index])
-        if parameter.kind is Kind.OPERAND and not isinstance(values[index], torch.Tensor):
-            scalar = True
-    mutating = outputs[0] is not None
-    overload = getattr(getattr(torch.ops.infini, name), _overload_name(scalar, mutating))
-    keywords = {
-        "auto_select": bool(config.auto_select),
-        "implementation_index": config.implementation_index,
-        "strict": bool(config.strict),
-    }
-    if not mutating:
-        return overload(*inputs, **keywords)
-    overload(*values, **keywords)
-    return outputs[0] if len(outputs) == 1 else tuple(outputs)
+    outputs = [values[position] for position in declaration.outputs(values)]
+    given = [v for i, v in enumerate(values) if declaration.parameters[i].kind is Kind.OUTPUT]
+    takes_outputs = len(outputs) > 0 and all(tensor is not None for tensor in outputs)
+    if not takes_outputs and any(tensor is not None for tensor in given):
+        check(declaration, values)  # The overload will not see them.
+    splits_operands = _lone_operand(declaration) < 0
+    arguments: list[Any] = []
+    for parameter, value in zip(declaration.parameters, values):  # noqa: B905
+        if parameter.kind is Kind.OPERAND and splits_operands:
+            arguments += [value, None] if isinstance(value, torch.Tensor) else [None, value]
+        elif takes_outputs or parameter.kind is not Kind.OUTPUT:
+            arguments.append(value)
+    overload = _overload_name(_prefix(declaration, values), takes_outputs)
+    made = getattr(getattr(torch.ops.infini, name), overload)(
+        *arguments,
+        auto_select=bool(config.auto_select),
+        implementation_index=config.implementation_index,
+        strict=bool(config.strict),
+    )
+    if takes_outputs:
+        return as_returned(outputs)
+    made = made if isinstance(made, tuple) else (made,)
+    return as_returned(
+        [made[i] if tensor is None else tensor.copy_(made[i]) for i, tensor in enumerate(outputs)]
+    )
 
 
 class _Overload:
     def __init__(
-        self, declaration: Declaration, operator: _native.Operator, scalar: bool, mutating: bool
+        self, declaration: Declaration, operator: _native.Operator, prefix: str, takes_outputs: bool
     ) -> None:
-        self._declaration, self._operator = declaration, operator
-        self._scalar, self._mutating = scalar, mutating
-        self._name = _overload_name(scalar, mutating)
-        self._parameters = [p for p in declaration.parameters if mutating or not p.is_output]
+        self._declaration, self._operator, self._prefix = declaration, operator, prefix
+        self._name = _overload_name(prefix, takes_outputs)
+        self._parameters = [p for p in declaration.parameters if takes_outputs or not p.is_output]
+        self._returns = len(declaration.parameters) - len(self._parameters)
+        self._splits_operands = _lone_operand(declaration) < 0
 
     def register(self) -> None:
-        declaration = self._declaration
-        name = declaration.name + ("" if self._name == "default" else f".{self._name}")
-        arguments = ", ".join(map(self._argument, self._parameters))
-        returns = ", ".join("Tensor" for _ in declaration.output_positions if not self._mutating)
+        name = self._declaration.name + ("" if self._name == "default" else f".{self._name}")
+        arguments, has_default = list[str](), True
+        for parameter in reversed(self._parameters):  # No default may precede a required one.
+            has_default &= not (
+                parameter.default is REQUIRED or parameter.kind in (Kind.OUTPUT, Kind.OPERAND)
+            )
+            default = list(parameter.default) if parameter.kind is Kind.PAIR else parameter.default
+            arguments.insert(
+                0, self._argument(parameter) + (f"={default!r}" if has_default else "")
+            )
+        returns = ", ".join(["Tensor"] * self._returns)
         library: Any = _LIBRARY
-        library.define(f"{name}({arguments}, {_CONTROLS}) -> ({returns})")
+        library.define(f"{name}({', '.join(arguments)}, {_CONTROLS}) -> ({returns})")
         library.impl(name, self._run, "CompositeExplicitAutograd")
         library.impl(name, self._infer, "Meta")
         library.impl(name, self._refuse_gradients, "Autograd")
 
     def _argument(self, parameter: Parameter) -> str:
+        name, kind = parameter.name, parameter.kind
         if parameter.is_output:
-            return f"Tensor({parameter.name}!) {parameter.name}"
-        is_number = self._scalar and parameter.kind is Kind.OPERAND
-        type_name = "Scalar" if is_number else _TYPES[parameter.kind]
-        text = f"{type_name}{'?' if parameter.default is None else ''} {parameter.name}"
-        if self._mutating or parameter.default is REQUIRED:
-            return text
-        return f"{text}={parameter.default!r}"
+            return f"Tensor({name}!){'?' if parameter.only_with else ''} {name}"
+        if kind is Kind.OPERAND and self._splits_operands:
+            return f"Tensor? {name}, Scalar? {name}_number"
+        type_name = "Scalar" if kind is Kind.OPERAND and self._prefix == "Scalar" else _TYPES[kind]
+        if parameter.mutated and (self._prefix == "update" or not parameter.only_with):
+            type_name += f"({name}!)"
+        return f"{type_name}{'?' if parameter.default is None or parameter.nullable else ''} {name}"
 
     def _values(self, args: Sequence[Any]) -> tuple[Any, ...]:
         """Torch leaves out trailing arguments that have their default."""
-        given = {p.name: value for p, value in zip(self._parameters, args, strict=False)}
-        return tuple(given.get(p.name, p.default) for p in self._declaration.parameters)
+        rest, given = iter(args), {}
+        for parameter, value in zip(self._parameters, rest, strict=False):
+            if parameter.kind is Kind.OPERAND and self._splits_operands:
+                number = next(rest)
+                value = number if value is None else value
+            given[parameter.name] = value
+        declaration = self._declaration
+        values = tuple(given.get(p.name, p.default) for p in declaration.parameters)
+        if (prefix := _prefix(declaration, values)) != self._prefix:
+            overload = _overload_name(prefix, not self._returns)
+            raise ArgumentValueError(f"`{declaration.name}`: this call needs overload `{overload}`")
+        return values
+
+    def _padded(self, outputs: Sequence[torch.Tensor]) -> Any:
+        absent = [outputs[0].new_empty(0) for _ in range(self._returns - len(outputs))]
+        return as_returned([*outputs, *absent][: self._returns])
 
     def _run(self, *args: Any, **controls: Any) -> Any:
         values = self._values(args)
         check_storage(self._declaration, values)
         config = Config(**controls) if controls else None
         result = _native.call_below_torch(self._operator, values, config)
-        return None if self._mutating else result
+        return self._padded(result if isinstance(result, tuple) else (result,))
 
     def _infer(self, *args: Any, **controls: Any) -> Any:
         device, results = check(self._declaration, self._values(args))
-        if self._mutating:
-            return None
-        outputs = tuple(allocate(result, device) for result in results)
-        return outputs[0] if len(outputs) == 1 else outputs
+        return self._padded([allocate(result, device) for result in results[: self._returns]])
 
     def _refuse_gradients(self, *args: Any, **controls: Any) -> Any:
         name = self._declaration.name
@@ -135,7 +188,12 @@ class _Overload:
 
 
 def define(declaration: Declaration, operator: _native.Operator) -> None:
-    has_operand = any(parameter.kind is Kind.OPERAND for parameter in declaration.parameters)
-    for scalar in (False, True) if has_operand else (False,):
-        for mutating in (False, True):
-            _Overload(declaration, operator, scalar, mutating).register()
+    prefixes = [""]
+    if _lone_operand(declaration) >= 0:
+        prefixes.append("Scalar")
+    if any(p.mutated and p.only_with for p in declaration.parameters):
+        prefixes.append("update")
+    has_outputs = any(parameter.is_output for parameter in declaration.parameters)
+    for prefix in prefixes:
+        for takes_outputs in (False, True) if has_outputs else (False,):
+            _Overload(declaration, operator, prefix, takes_outputs).register()

@@ -53,10 +53,12 @@ def _agrees(got: torch.Tensor, wanted: torch.Tensor, tolerance: float) -> torch.
         return got.view(twin) == wanted.view(twin)
     if is_integral(got.dtype):
         return got == wanted
+    # Among subnormals, where a wide fp16 softmax lies, the last place stops shrinking.
+    floor = torch.finfo(got.dtype).tiny
     dtype = compute_dtype(got.dtype)
     got, wanted = got.to(dtype), wanted.to(dtype)
     magnitude = wanted.abs().nan_to_num_(0, 0)
     peak = magnitude.max().clamp_min(torch.finfo(dtype).tiny) if got.numel() else 1
     rms = (magnitude / peak).square_().mean().sqrt_() * peak
-    close = (got - wanted).abs() <= (magnitude + rms).mul_(tolerance)
+    close = (got - wanted).abs() <= (magnitude + rms).clamp_(min=floor).mul_(tolerance)
     return close | (got == wanted) | (got.isnan() & wanted.isnan())

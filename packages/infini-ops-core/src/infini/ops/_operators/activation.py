@@ -2,17 +2,87 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, silu
 
-from infini.ops._errors import ArgumentValueError
-from infini.ops._operators.checking import require_rows
-from infini.ops._operators.declaration import Accuracy, Declaration, Make, Parameter, Result, output
-from infini.ops._operators.dtypes import widen
-from infini.ops._operators.sizes import row_sizes
+from infini.ops._errors import ArgumentTypeError, ArgumentValueError
+from infini.ops._operators.checking import (
+    require_choice,
+    require_floating,
+    require_one_float_dtype,
+    require_rows,
+    require_shape,
+)
+from infini.ops._operators.declaration import (
+    Accuracy,
+    Declaration,
+    Kind,
+    Make,
+    Parameter,
+    Result,
+    output,
+)
+from infini.ops._operators.dtypes import is_integral, widen
+from infini.ops._operators.sizes import coarse_shape, row_sizes
+
+_SHAPES = ((), (1,), (13, 4), (3, 577), (2, 70, 72))
+_INPUT = Parameter("input", in_place=True)
+
+
+def _infer_silu(input: Tensor, *_: Any) -> tuple[Result]:
+    require_floating("input", input)
+    return (Result(input.shape, input.dtype, input),)
+
+
+def _infer_relu(input: Tensor, out: Any) -> tuple[Result]:
+    if input.is_complex() or input.dtype is torch.bool:
+        raise ArgumentTypeError(f"`input` must have a real numeric dtype, not {input.dtype}")
+    return (Result(input.shape, input.dtype, input),)
+
+
+def _infer_sigmoid(input: Tensor, out: Any) -> tuple[Result]:
+    dtype = torch.get_default_dtype() if is_integral(input.dtype) else input.dtype
+    return (Result(input.shape, dtype, input, convertible=True),)
+
+
+def _infer_gelu(input: Tensor, approximate: str, out: Any) -> tuple[Result]:
+    require_choice("approximate", approximate, ("none", "tanh"))
+    return _infer_silu(input)
+
+
+def _infer_swiglu(input: Tensor, gate: Tensor, out: Any) -> tuple[Result]:
+    require_one_float_dtype(input=input, gate=gate)
+    require_shape("gate", gate, *input.shape)
+    return _infer_silu(input)
+
+
+def _samples(make: Make) -> Iterator[dict[str, Any]]:
+    return ({"input": 3 * make(*shape)} for shape in _SHAPES)
+
+
+def _elementwise(
+    name: str,
+    summary: str,
+    infer: Callable[..., tuple[Result]],
+    formula: Callable[..., Tensor],
+    *others: Parameter,
+    samples: Callable[[Make], Iterator[dict[str, Any]]] = _samples,
+) -> Declaration:
+    return Declaration(
+        name,
+        summary,
+        (_INPUT, *others, output()),
+        infer=infer,
+        reference=lambda input, *rest: (formula(widen(input), *rest[:-1]),),
+        sizes=lambda input, *_: {"shape": coarse_shape(input)},
+        flops=lambda input, *_: 5 * input.numel(),
+        accuracy=Accuracy.POINTWISE,
+        samples=samples,
+    )
 
 
 def _infer_silu_and_mul(input: Tensor, out: Tensor | None) -> tuple[Result]:
@@ -41,6 +111,29 @@ def _silu_and_mul_samples(make: Make) -> Iterator[dict[str, Any]]:
 
 
 DECLARATIONS = (
+    _elementwise("relu", "`max(input, 0)`", _infer_relu, torch.relu),
+    _elementwise("sigmoid", "`1 / (1 + exp(-input))`", _infer_sigmoid, torch.sigmoid),
+    _elementwise("silu", "`input * sigmoid(input)`", _infer_silu, silu),
+    _elementwise(
+        "gelu",
+        "the Gaussian error linear unit, or its `tanh` approximation",
+        _infer_gelu,
+        lambda input, approximate: gelu(input, approximate=approximate),
+        Parameter("approximate", Kind.TEXT, "none"),
+        samples=lambda make: (
+            sample | {"approximate": approximate}
+            for approximate in ("none", "tanh")
+            for sample in _samples(make)
+        ),
+    ),
+    _elementwise(
+        "swiglu",
+        "`input * silu(gate)`",
+        _infer_swiglu,
+        lambda input, gate: silu(widen(gate)).mul_(input),
+        Parameter("gate", in_place=True),
+        samples=lambda make: ({"input": make(*s), "gate": make(*s)} for s in _SHAPES),
+    ),
     Declaration(
         "silu_and_mul",
         "`silu(first half) * second half` of the last dimension",

@@ -54,11 +54,13 @@ def _accepts(kind: Kind, value: Any) -> bool:
         return kind in (Kind.TENSOR, Kind.OPERAND, Kind.OUTPUT)
     if kind in (Kind.OPERAND, Kind.NUMBER):
         return number_type(value) is not None
-    if kind is Kind.INTEGER:
+    if kind is Kind.SETTING:
+        return number_type(value) in (int, float)
+    if kind in (Kind.INTEGER, Kind.COUNT):
         return number_type(value) is int
     if kind is Kind.FLAG:
         return number_type(value) in (bool, int)
-    if kind is Kind.TENSORS:
+    if kind in (Kind.TENSORS, Kind.PAIR):
         return isinstance(value, (list, tuple))
     if kind is Kind.TEXT:
         return isinstance(value, str)
@@ -90,7 +92,7 @@ def _canonical_positions(
     declaration: Declaration, count: int, keywords: Sequence[str]
 ) -> dict[str, int]:
     names = [parameter.name for parameter in declaration.parameters]
-    most = len(names) - (declaration.parameters[-1].kind is Kind.DTYPE)
+    most = len(names) - declaration.parameters[-1].keyword_only
     if count > most:
         raise _refuse(declaration, f"got {count} positional arguments, but takes at most {most}")
     positions = {names[position]: position for position in range(count)}
@@ -129,7 +131,7 @@ def locate(
             sources.append(Source(-1, parameter.default))
             continue
         value = given[position]
-        if not _accepts(parameter.kind, value):
+        if not (_accepts(parameter.kind, value) or (value is None and parameter.nullable)):
             raise _refuse(
                 declaration,
                 f"`{parameter.name}` must be {parameter.kind.value}, not {type(value).__name__}",
@@ -143,7 +145,7 @@ def locate(
 
 
 def _converter(kind: Kind, value: Any) -> _Convert | None:
-    if kind not in (Kind.OPERAND, Kind.NUMBER, Kind.INTEGER, Kind.FLAG):
+    if kind not in (Kind.OPERAND, Kind.NUMBER, Kind.SETTING, Kind.INTEGER, Kind.COUNT, Kind.FLAG):
         return None
     builtin = bool if kind is Kind.FLAG else number_type(value)
     if builtin is None or type(value) is builtin or isinstance(value, SYMBOLIC_TYPES):
@@ -166,9 +168,18 @@ def bind(declaration: Declaration, args: Sequence[Any], kwargs: Mapping[str, Any
                     f"`{declaration.name}`: `{parameter.name}` needs 2 dimensions to be transposed"
                 )
             value = value.mT
-        if parameter.kind is Kind.TENSORS:
-            for item in value:
-                if not isinstance(item, torch.Tensor):
-                    raise _refuse(declaration, f"`{parameter.name}` holds a {type(item).__name__}")
-        values.append(value)
+        values.append(checked_items(declaration, parameter, value))
     return values
+
+
+def checked_items(declaration: Declaration, parameter: Parameter, value: Any) -> Any:
+    """What a list holds is no part of a call's form, so it is checked apart."""
+    if parameter.kind is Kind.TENSORS:
+        for item in value:
+            if not isinstance(item, torch.Tensor):
+                raise _refuse(declaration, f"`{parameter.name}` holds a {type(item).__name__}")
+    elif parameter.kind is Kind.PAIR:
+        if len(value) != 2 or number_type(value[0]) is not int or number_type(value[1]) is not int:
+            raise _refuse(declaration, f"`{parameter.name}` must be {parameter.kind.value}")
+        return int(value[0]), int(value[1])
+    return value

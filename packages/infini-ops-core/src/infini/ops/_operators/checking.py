@@ -7,7 +7,12 @@ from typing import Any
 
 import torch
 
-from infini.ops._errors import ArgumentTypeError, ArgumentValueError, InfiniOpsError
+from infini.ops._errors import (
+    ArgumentIndexError,
+    ArgumentTypeError,
+    ArgumentValueError,
+    InfiniOpsError,
+)
 from infini.ops._operators.declaration import Declaration, Parameter, Residence, Result
 
 
@@ -17,9 +22,16 @@ def check(
     """The call's device and outputs, or an error that names the operator."""
     try:
         results = declaration.infer(*values)
-        for position, result in zip(declaration.output_positions, results, strict=True):
-            if values[position] is not None:
-                _check_output(declaration.parameters[position].name, values[position], result)
+        unclaimed = list(results)
+        for position, is_output, switch in declaration.writable:
+            name, given = declaration.parameters[position].name, values[position]
+            if is_output and (switch < 0 or values[switch]):
+                result = unclaimed.pop(0)
+                if given is not None:
+                    _check_output(name, given, result)
+            elif is_output and given is not None:
+                flag = declaration.parameters[switch].name
+                raise ArgumentValueError(f"`{name}` is given, but `{flag}` is not set")
         return device_of(declaration, values), results
     except InfiniOpsError as error:
         raise type(error)(f"`{declaration.name}`: {error}") from None
@@ -52,6 +64,8 @@ def _check_output(name: str, tensor: torch.Tensor, result: Result) -> None:
 def _is_visitor(parameter: Parameter, tensor: torch.Tensor) -> bool:
     if parameter.residence is Residence.HOST_IF_SCALAR:
         return tensor.dim() == 0 and tensor.is_cpu
+    if parameter.residence is Residence.HOST_TOO:
+        return tensor.is_cpu
     return parameter.residence is Residence.ANYWHERE and not tensor.is_meta
 
 
@@ -119,3 +133,49 @@ def require_rows(name: str, tensor: torch.Tensor) -> None:
     require_floating(name, tensor)
     if tensor.dim() == 0:
         raise ArgumentValueError(f"`{name}` must have at least one dimension")
+
+
+def require_real(**numbers: Any) -> None:
+    for name, number in numbers.items():
+        if isinstance(number, complex):
+            raise ArgumentTypeError(f"`{name}` must be a real number")
+
+
+def require_choice(name: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ArgumentValueError(f"`{name}` must be one of {list(choices)}, not {value!r}")
+
+
+def require_shape(name: str, tensor: torch.Tensor, *shape: int | str) -> None:
+    """A string names a dimension that may have any size."""
+    fits = tensor.dim() == len(shape)
+    for wanted, size in zip(shape, tensor.shape):  # noqa: B905
+        fits = fits and (isinstance(wanted, str) or wanted == size)
+    if not fits:
+        listed = ", ".join(map(str, shape))
+        raise ArgumentValueError(f"`{name}` must have shape [{listed}], not {list(tensor.shape)}")
+
+
+def require_indices(name: str, tensor: torch.Tensor, *shape: int | str) -> None:
+    """With no `shape`, of any."""
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise ArgumentTypeError(f"`{name}` must have dtype int32 or int64, not {tensor.dtype}")
+    if shape:
+        require_shape(name, tensor, *shape)
+
+
+def require_one_float_dtype(**tensors: torch.Tensor | None) -> None:
+    (first, model), *others = tensors.items()
+    assert model is not None
+    require_floating(first, model)
+    for name, tensor in others:
+        if tensor is not None and tensor.dtype != model.dtype:
+            raise ArgumentTypeError(
+                f"`{name}` has dtype {tensor.dtype}, but `{first}` has {model.dtype}; convert one"
+            )
+
+
+def require_dimension(dim: int, tensor: torch.Tensor) -> None:
+    rank = max(tensor.dim(), 1)
+    if not -rank <= dim < rank:
+        raise ArgumentIndexError(f"`dim` must be from {-rank} to {rank - 1}, not {dim}")

@@ -20,7 +20,10 @@ class Kind(enum.Enum):
     TENSORS = "a list of tensors"
     OPERAND = "a tensor or a number"
     NUMBER = "a number"
+    SETTING = "a real number"  # Unlike a `NUMBER`, it is part of the plan.
     INTEGER = "an integer"
+    COUNT = "a whole number"  # Unlike an `INTEGER`, it is not.
+    PAIR = "a pair of integers"
     FLAG = "a bool"
     TEXT = "a string"
     DTYPE = "a `torch.dtype`"
@@ -32,6 +35,7 @@ class Residence(enum.Enum):
 
     DEVICE = enum.auto()
     HOST_IF_SCALAR = enum.auto()
+    HOST_TOO = enum.auto()
     ANYWHERE = enum.auto()
 
 
@@ -43,12 +47,17 @@ class Accuracy(enum.Enum):
     PRODUCT = enum.auto()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Parameter:
     name: str
     kind: Kind = Kind.TENSOR
     default: Any = REQUIRED
     none_is_default: bool = False
+    nullable: bool = False  # Required, but it may be `None`.
+    keyword_only: bool = False
+    mutated: bool = False  # Changed in place.
+    # The parameter that must be set for this output to exist, or for this tensor to be changed.
+    only_with: str | None = None
     in_place: bool = False  # An output may be exactly this tensor.
     residence: Residence = Residence.DEVICE
     is_weight: bool = False  # A model reads it once per step, so it is never in cache.
@@ -63,14 +72,29 @@ class Parameter:
     @cached_property
     def is_keyed(self) -> bool:
         """Whether another value needs another plan."""
-        return self.kind in (Kind.INTEGER, Kind.FLAG, Kind.TEXT, Kind.DTYPE)
+        return self.kind in _KEYED_KINDS
 
 
-def output(name: str = "out") -> Parameter:
-    return Parameter(name, Kind.OUTPUT, None)
+_KEYED_KINDS = (Kind.SETTING, Kind.INTEGER, Kind.PAIR, Kind.FLAG, Kind.TEXT, Kind.DTYPE)
 
 
-@dataclass(frozen=True)
+def output(name: str = "out", only_with: str | None = None) -> Parameter:
+    return Parameter(name, Kind.OUTPUT, None, only_with=only_with)
+
+
+class _Named:
+    pass
+
+
+def named(parameters: Sequence[Parameter], values: Sequence[Any]) -> Any:
+    """The values as attributes, for operators with too many to list."""
+    arguments = _Named()
+    for index, parameter in enumerate(parameters):
+        setattr(arguments, parameter.name, values[index])
+    return arguments
+
+
+@dataclass(frozen=True, eq=False)
 class ShortForm:
     """A positional form of the C++ library, as the canonical parameters it lists."""
 
@@ -90,16 +114,17 @@ class Result(NamedTuple):
 Make = Callable[..., torch.Tensor]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Declaration:
     """`infer` takes every parameter; the other functions take the canonical ones, in order."""
 
     name: str
     summary: str
     parameters: tuple[Parameter, ...]
-    # Checks the arguments and describes the outputs. Shapes may be symbolic.
+    # Checks the arguments and describes the outputs that exist. Shapes may be symbolic.
     infer: Callable[..., tuple[Result, ...]]
-    # Plain PyTorch, in at least fp32. Returns the outputs and writes nothing.
+    # Plain PyTorch, in at least fp32. Returns the new value of each tensor that the call writes,
+    # and itself writes nothing.
     reference: Callable[..., tuple[torch.Tensor, ...]]
     # The coarse sizes that a tuning result holds for.
     sizes: Callable[..., Mapping[str, object]]
@@ -109,6 +134,12 @@ class Declaration:
     samples: Callable[[Make], Iterator[dict[str, Any]]]
     short_forms: tuple[ShortForm, ...] = ()
     schema_version: int = 1
+    # What to tune on in place of the arguments, by name: views of less of a cache, or a seed.
+    # `None` if no result of the call could be checked.
+    substitutes: Callable[..., Mapping[str, Any] | None] = lambda *arguments: {}
+    # Values for the generated arguments that are not valid at random, such as indices, by name.
+    # Takes a generator on the host first.
+    valid_values: Callable[..., Mapping[str, Any]] = lambda generator, *arguments: {}
 
     @cached_property
     def canonical(self) -> tuple[Parameter, ...]:
@@ -117,8 +148,25 @@ class Declaration:
         return self.parameters[:-1] if last.kind is Kind.DTYPE else self.parameters
 
     @cached_property
-    def output_positions(self) -> tuple[int, ...]:
-        return tuple(i for i, parameter in enumerate(self.parameters) if parameter.is_output)
+    def writable(self) -> tuple[tuple[int, bool, int], ...]:
+        """Of each tensor that a call may write: its position, `is_output` and `only_with`'s."""
+        return tuple(
+            (i, p.is_output, self.positions[p.only_with] if p.only_with else -1)
+            for i, p in enumerate(self.parameters)
+            if p.is_output or p.mutated
+        )
+
+    def written(self, values: Sequence[Any]) -> list[int]:
+        """The positions of the tensors that this call changes, and of its outputs."""
+        return [
+            position
+            for position, is_output, switch in self.writable
+            if (is_output or values[position] is not None)
+            and (switch < 0 or (values[switch] is not None and values[switch] is not False))
+        ]
+
+    def outputs(self, values: Sequence[Any]) -> list[int]:
+        return [i for i in self.written(values) if self.parameters[i].kind is Kind.OUTPUT]
 
     @cached_property
     def positions(self) -> dict[str, int]:
@@ -133,7 +181,7 @@ class Declaration:
         words = [
             p.name if p.default is REQUIRED else f"{p.name}={p.default!r}" for p in self.parameters
         ]
-        if len(self.canonical) < len(words):
+        if self.parameters[-1].keyword_only:
             words.insert(-1, "*")
         return f"{self.name}({', '.join(words)})"
 
@@ -142,7 +190,7 @@ class Declaration:
         for parameter, value in zip(self.parameters, arguments, strict=False):
             if isinstance(value, torch.Tensor):
                 found.append((parameter, value))
-            elif isinstance(value, (list, tuple)):
+            elif parameter.kind is Kind.TENSORS:
                 found += [(parameter, item) for item in value]
         return found
 

@@ -135,7 +135,11 @@ DECLARATIONS = (
     _declare(
         "cast",
         "`input` in the dtype of `out`, or in `dtype`",
-        (Parameter("input", in_place=True), output(), Parameter("dtype", Kind.DTYPE, None)),
+        (
+            Parameter("input", in_place=True),
+            output(),
+            Parameter("dtype", Kind.DTYPE, None, keyword_only=True),
+        ),
         infer=_infer_cast,
         reference=lambda input, out: (input.to(out.dtype, copy=True),),
         sizes=lambda input, out: {"shape": coarse_shape(out)},

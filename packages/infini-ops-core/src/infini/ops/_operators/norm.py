@@ -7,8 +7,14 @@ from typing import Any
 
 from torch import Tensor
 
-from infini.ops._errors import ArgumentTypeError, ArgumentValueError
-from infini.ops._operators.checking import require_floating, require_rows
+from infini.ops._errors import ArgumentValueError
+from infini.ops._operators.checking import (
+    require_floating,
+    require_one_float_dtype,
+    require_real,
+    require_rows,
+    require_shape,
+)
 from infini.ops._operators.declaration import (
     Accuracy,
     Declaration,
@@ -23,22 +29,42 @@ from infini.ops._operators.dtypes import widen
 from infini.ops._operators.sizes import row_sizes
 
 
-def _infer_rms_norm(input: Tensor, weight: Tensor, eps: Any, out: Tensor | None) -> tuple[Result]:
+def _check(input: Tensor, weight: Tensor | None, **eps: Any) -> Result:
     require_rows("input", input)
-    require_floating("weight", weight)
-    if isinstance(eps, complex):
-        raise ArgumentTypeError("`eps` must be a real number")
-    if tuple(weight.shape) != tuple(input.shape[-1:]):
-        raise ArgumentValueError(
-            f"`weight` has shape {list(weight.shape)}, but the last dimension of `input` needs "
-            f"{list(input.shape[-1:])}"
-        )
-    return (Result(input.shape, input.dtype),)
+    require_real(**eps)
+    if weight is not None:
+        require_floating("weight", weight)
+        if tuple(weight.shape) != tuple(input.shape[-1:]):
+            raise ArgumentValueError(
+                f"`weight` has shape {list(weight.shape)}, but the last dimension of `input` needs "
+                f"{list(input.shape[-1:])}"
+            )
+    return Result(input.shape, input.dtype)
+
+
+def _check_sum(input: Tensor, residual: Tensor, weight: Tensor | None, **eps: Any) -> Result:
+    require_one_float_dtype(input=input, residual=residual)
+    require_shape("residual", residual, *input.shape)
+    return _check(input, weight, **eps)
+
+
+def _infer_fused(input: Tensor, residual: Tensor, weight: Any, epsilon: Any) -> tuple[Result, ...]:
+    _check_sum(input, residual, weight, epsilon=epsilon)
+    return ()
 
 
 def normalize(input: Tensor, eps: float) -> Tensor:
     wide = widen(input)
     return wide * wide.square().mean(-1, keepdim=True).add_(eps).rsqrt_()
+
+
+def _norm_and_sum(
+    input: Tensor, residual: Tensor, weight: Tensor | None, eps: float, *_: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The norm is of the sum as it is stored, so it equals `rms_norm` of that."""
+    total = input + residual
+    norm = normalize(total, eps)
+    return norm if weight is None else norm * widen(weight), total
 
 
 def _rms_norm_samples(make: Make) -> Iterator[dict[str, Any]]:
@@ -47,6 +73,14 @@ def _rms_norm_samples(make: Make) -> Iterator[dict[str, Any]]:
     yield {"input": make(5, 4096), "weight": make(4096).float(), "eps": 0.5}
 
 
+def _sum_samples(make: Make, eps: str) -> Iterator[dict[str, Any]]:
+    for shape in ((1,), (13, 4), (3, 577), (2, 5, 128), (2, 131072)):
+        weight = make(shape[-1]).float() if len(shape) > 2 else make(shape[-1])
+        yield {"input": make(*shape), "residual": make(*shape), "weight": weight, eps: 0.01}
+
+
+_EPS_TRIALS = (1e-6, 2.5)
+
 DECLARATIONS = (
     Declaration(
         "rms_norm",
@@ -54,15 +88,52 @@ DECLARATIONS = (
         (
             Parameter("input", in_place=True),
             Parameter("weight"),
-            Parameter("eps", Kind.NUMBER, 1e-6, trials=(1e-6, 2.5)),
+            Parameter("eps", Kind.NUMBER, 1e-6, trials=_EPS_TRIALS),
             output(),
         ),
-        infer=_infer_rms_norm,
+        infer=lambda input, weight, eps, out: (_check(input, weight, eps=eps),),
         reference=lambda input, weight, eps, out: (normalize(input, eps) * widen(weight),),
         sizes=row_sizes,
         flops=lambda input, *_: 4 * input.numel(),
         accuracy=Accuracy.POINTWISE,
         samples=_rms_norm_samples,
         short_forms=(ShortForm(("input", "weight", "out")),),
+    ),
+    Declaration(
+        "add_rms_norm",
+        "the RMS norm of `input + residual`, and that sum",
+        (
+            Parameter("input", in_place=True),
+            Parameter("residual", in_place=True),
+            Parameter("weight"),
+            Parameter("eps", Kind.NUMBER, 1e-6, none_is_default=True, trials=_EPS_TRIALS),
+            output(),
+            output("residual_out"),
+        ),
+        infer=lambda input, residual, weight, eps, *_: (
+            (_check_sum(input, residual, weight, eps=eps),) * 2
+        ),
+        reference=_norm_and_sum,
+        sizes=row_sizes,
+        flops=lambda input, *_: 5 * input.numel(),
+        accuracy=Accuracy.POINTWISE,
+        samples=lambda make: _sum_samples(make, "eps"),
+        short_forms=(ShortForm(("input", "residual", "weight", "out", "residual_out")),),
+    ),
+    Declaration(
+        "fused_add_rms_norm",
+        "`input + residual` into `residual`, and its RMS norm into `input`",
+        (
+            Parameter("input", mutated=True),
+            Parameter("residual", mutated=True),
+            Parameter("weight", nullable=True),
+            Parameter("epsilon", Kind.NUMBER, trials=_EPS_TRIALS),
+        ),
+        infer=_infer_fused,
+        reference=_norm_and_sum,
+        sizes=row_sizes,
+        flops=lambda input, *_: 5 * input.numel(),
+        accuracy=Accuracy.POINTWISE,
+        samples=lambda make: _sum_samples(make, "epsilon"),
     ),
 )

@@ -65,6 +65,7 @@ enum {
   INFINI_OPS_VALUE_INTEGER = 3,      // Booleans are 0 or 1.
   INFINI_OPS_VALUE_REAL = 4,
   INFINI_OPS_VALUE_STRING = 5,
+  INFINI_OPS_VALUE_PAIR = 6,  // Two integers, each clamped to 32 bits.
 };
 
 typedef struct InfiniOpsValue {
@@ -75,6 +76,7 @@ typedef struct InfiniOpsValue {
     int64_t integer;
     double real;
     const char* string;
+    int32_t pair[2];
   } as;
 } InfiniOpsValue;
 

@@ -13,7 +13,7 @@ from infini.ops._config import Config
 from infini.ops._errors import ArgumentValueError
 from infini.ops._operators.accuracy import tolerance
 from infini.ops._operators.checking import allocate, check
-from infini.ops._operators.declaration import Accuracy, Declaration
+from infini.ops._operators.declaration import Accuracy, Declaration, Result
 
 # A plan is rebuilt once the probe returns anything else.
 Guard = tuple[Callable[[], object], object]
@@ -46,43 +46,49 @@ class Call:
         self._pin = config.implementation_index
 
         arguments = list(values[: len(declaration.canonical)])
+        self._written, self._returned = declaration.written(values), declaration.outputs(values)
         self._omitted: list[int] = []
-        for position, result in zip(declaration.output_positions, self._results, strict=True):
+        for position, result in zip(self._returned, self._results, strict=True):
             if arguments[position] is None:
                 arguments[position] = allocate(result, self.device)
                 self._omitted.append(position)
-            elif _native.overlaps_itself(arguments[position]):
+        self._is_empty = True
+        for position in self._written:
+            self._is_empty &= 0 in arguments[position].shape
+            if position not in self._omitted and _native.overlaps_itself(arguments[position]):
                 raise ArgumentValueError(
                     f"`{self.operator}`: `{declaration.parameters[position].name}` overlaps itself "
                     "in memory, as an expanded tensor does; pass a contiguous one"
                 )
         self.arguments = tuple(arguments)
-
         self._on_cpu = self.device == _CPU
-        self._is_empty = all(0 in result.shape for result in self._results)
 
         self._guards: list[Guard] = []
         self.allow_tf32 = False
-        dtype = self._results[0].dtype
-        if dtype in _TF32_DTYPES and not self._on_cpu and declaration.accuracy is Accuracy.PRODUCT:
+        if self._results:
+            self._guard_switches(self._results[0])
+
+    def _guard_switches(self, result: Result) -> None:
+        is_product = self._declaration.accuracy is Accuracy.PRODUCT
+        if result.dtype in _TF32_DTYPES and not self._on_cpu and is_product:
             self._guards.append((_torch_probes.tf32_setting, _torch_probes.tf32_setting()))
             self.allow_tf32 = _torch_probes.allows_tf32()
         # Integers may have been promoted to the default dtype.
-        if getattr(values[0], "dtype", dtype) != dtype:
+        if result.convertible and getattr(self.arguments[0], "dtype", result.dtype) != result.dtype:
             self._guards.append((torch.get_default_dtype, torch.get_default_dtype()))
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[self._declaration.positions[name]]
 
     def _with(self, arguments: Sequence[Any]) -> Call:
-        """The same call on other tensors of the same layouts, with every output given."""
+        """The same call on stand-ins, with every output given."""
         twin = copy.copy(self)
         twin.arguments, twin._omitted, twin._guards = tuple(arguments), [], []
         return twin
 
     @property
-    def _outputs(self) -> list[torch.Tensor]:
-        return [self.arguments[position] for position in self._declaration.output_positions]
+    def _written_tensors(self) -> list[torch.Tensor]:
+        return [self.arguments[position] for position in self._written]
 
     @property
     def _work(self) -> int:
@@ -92,7 +98,12 @@ class Call:
 
     @property
     def _tolerances(self) -> list[float]:
+        """For each tensor that it writes."""
+        computed = {
+            i: result.dtype for i, result in zip(self._returned, self._results, strict=True)
+        }
+        accuracy, tf32 = self._declaration.accuracy, self.allow_tf32
         return [
-            tolerance(self._declaration.accuracy, result.dtype, output.dtype, tf32=self.allow_tf32)
-            for result, output in zip(self._results, self._outputs, strict=True)
+            tolerance(accuracy, computed.get(i, tensor.dtype), tensor.dtype, tf32=tf32)
+            for i, tensor in zip(self._written, self._written_tensors, strict=True)
         ]

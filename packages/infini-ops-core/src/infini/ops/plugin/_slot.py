@@ -98,6 +98,8 @@ class Candidate(NamedTuple):
         return _native.Plan(
             self.runner,
             len(call.arguments),
+            sum([1 << position for position in call._written]),
+            sum([1 << position for position in call._returned]),
             placement.native,
             outputs,
             [*call._guards, *guards],

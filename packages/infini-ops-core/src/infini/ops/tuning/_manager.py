@@ -23,7 +23,7 @@ from infini.ops.tuning._entry import Entry, Key, Outcome
 from infini.ops.tuning._sampler import Runs
 from infini.ops.tuning._signature import signature
 from infini.ops.tuning._store import current_store, flush_all
-from infini.ops.tuning._tuner import MEMORY_BUDGET, memory_needed, tune
+from infini.ops.tuning._tuner import MEMORY_BUDGET, measurable, memory_needed, tune
 from infini.ops.tuning._verification import is_out_of_memory
 from infini.ops.tuning._workload import record_call
 
@@ -118,10 +118,11 @@ def consult(call: Call, platform: Platform, may_measure: bool) -> Answer:
         answer.guards.append((torch.get_num_threads, torch.get_num_threads()))
     if answer.entry or active_mode == "frozen" or not may_measure:
         return answer
-    if not _is_worth_measuring(call, platform) or memory_needed(call, platform) > MEMORY_BUDGET:
+    model = measurable(call) if _is_worth_measuring(call, platform) else None
+    if model is None or memory_needed(model, platform) > MEMORY_BUDGET:
         return answer
     try:
-        answer.entry, answer.is_fresh = _measure(call, platform, key)
+        answer.entry, answer.is_fresh = _measure(model, platform, key)
         _memory_failures.pop(key, None)
     except InfiniOpsError:
         raise  # A bad setting.
@@ -138,7 +139,8 @@ def tune_ahead(call: Call, platform: Platform) -> bool:
     if call._is_empty or _suffices(store.get(key), thorough=True):
         return False
     if _is_worth_measuring(call, platform):
-        return _measure(call, platform, key, thorough=True)[1]
+        model = measurable(call)
+        return model is not None and _measure(model, platform, key, thorough=True)[1]
     only = name_of(platform.slot(call.operator, TORCH_SLOT))
     store.put(key, Entry(round(time.time(), 3), (only,)))
     return True

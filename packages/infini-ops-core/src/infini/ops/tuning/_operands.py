@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from infini.ops._native import misalignment
-from infini.ops._operators.declaration import Kind
+from infini.ops._operators.declaration import Kind, Parameter
 from infini.ops._operators.dtypes import compute_dtype, is_integral
 from infini.ops.plugin._call import Call
 
@@ -39,44 +39,70 @@ def span_bytes(tensor: torch.Tensor) -> int:
     return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.element_size()
 
 
+class _Input(NamedTuple):
+    buffer: torch.Tensor
+    block: torch.Tensor  # Repeated, it fills the buffer.
+    is_written: bool
+
+
 class Operands:
     """Tensors with the call's shapes, strides, dtypes and alignment, from our own generator."""
 
     def __init__(self, call: Call) -> None:
         self._call = call
-        self._inputs: list[tuple[torch.Tensor, torch.Tensor]] = []  # Buffer, repeated block.
+        self._inputs: list[_Input] = []
         self._generator = torch.Generator().manual_seed(0)
         self._values = []
-        for parameter, value in zip(call._declaration.canonical, call.arguments, strict=True):
+        declaration = call._declaration
+        for parameter, value in zip(declaration.canonical, call.arguments, strict=True):
             if parameter.kind is Kind.TENSORS:
-                value = tuple(self._stand_in(tensor, is_input=True) for tensor in value)
+                value = tuple(self._stand_in(tensor, parameter) for tensor in value)
             elif isinstance(value, torch.Tensor):
-                value = self._stand_in(value, is_input=not parameter.is_output)
+                value = self._stand_in(value, parameter)
             self._values.append(value)
+        self._valid: list[tuple[torch.Tensor, torch.Tensor]] = []
+        for name, valid in declaration.valid_values(self._generator, *call.arguments).items():
+            self._set(declaration.positions[name], valid)
         self.restore()
         self._checksums = self._checksum()
 
-    def _stand_in(self, model: torch.Tensor, is_input: bool) -> torch.Tensor:
+    def _stand_in(self, model: torch.Tensor, parameter: Parameter) -> torch.Tensor:
         size = model.element_size()
         offset = misalignment(model) // size
         count = -(-(offset + max(span_bytes(model) // size, 1)) // _WORD) * _WORD
         buffer = torch.empty(count, dtype=model.dtype, device=model.device)
-        if is_input:
+        if not parameter.is_output:
             block = random_values(min(count, _PERIOD), model.dtype, self._generator)
-            self._inputs.append((buffer, block.to(model.device)))
+            is_written = self._call._declaration.positions[parameter.name] in self._call._written
+            self._inputs.append(_Input(buffer, block.to(model.device), is_written))
         return buffer.as_strided(model.shape, model.stride(), offset)
 
-    def restore(self) -> None:
-        for buffer, block in self._inputs:
-            whole = len(buffer) // len(block) * len(block)
-            buffer[:whole].view(-1, len(block)).copy_(block)
-            if whole < len(buffer):
-                buffer[whole:].copy_(block[: len(buffer) - whole])
+    def _set(self, position: int, valid: Any) -> None:
+        """Keeps the argument's type, which the candidates are prepared for."""
+        target = self._values[position]
+        if isinstance(target, torch.Tensor):
+            first = tuple(slice(None if stride else 1) for stride in target.stride())
+            values = torch.as_tensor(valid, device="cpu").expand(target.shape)[first]
+            self._valid.append((target[first], values.to(target.device, target.dtype)))
+        elif target is not None:
+            number = valid.flatten()[0].item() if isinstance(valid, torch.Tensor) else valid
+            self._values[position] = type(target)(number)
+
+    def restore(self, written_only: bool = False) -> None:
+        for buffer, block, is_written in self._inputs:
+            if is_written or not written_only:
+                whole = len(buffer) // len(block) * len(block)
+                buffer[:whole].view(-1, len(block)).copy_(block)
+                if whole < len(buffer):
+                    buffer[whole:].copy_(block[: len(buffer) - whole])
+        for target, values in () if written_only else self._valid:
+            target.copy_(values)
 
     def _checksum(self) -> list[int]:
-        return [int(buffer.view(torch.int64).sum()) for buffer, _ in self._inputs]
+        return [int(i.buffer.view(torch.int64).sum()) for i in self._inputs if not i.is_written]
 
     def are_intact(self) -> bool:
+        """Those that the call only reads."""
         return self._checksum() == self._checksums
 
     def trials(self) -> list[tuple[Any, ...]]:
@@ -85,7 +111,7 @@ class Operands:
         varied = {
             position: parameter.trials
             for position, parameter in enumerate(parameters)
-            if parameter.trials and not isinstance(self._values[position], torch.Tensor)
+            if parameter.trials and isinstance(self._values[position], int | float | complex)
         }
         trials = []
         for trial in range(max(map(len, varied.values()), default=1)):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
@@ -44,7 +43,13 @@ def race(
     if favourite is not None:
         winners = [name for name in order if _beats(samples[name], samples[favourite])]
         order = list(dict.fromkeys([*winners, favourite, *order]))
-    return {name: statistics.median(samples[name]) for name in order}
+    return {name: _median(samples[name]) for name in order}
+
+
+def _median(values: list[float]) -> float:
+    """Importing `statistics` would add 4 ms to every process."""
+    ordered, middle = sorted(values), len(values) // 2
+    return (ordered[middle] + ordered[~middle]) / 2
 
 
 def _ratios(times: list[float], others: list[float]) -> list[float]:
@@ -53,7 +58,7 @@ def _ratios(times: list[float], others: list[float]) -> list[float]:
 
 def _ordered(names: list[Name], samples: Mapping[Name, list[float]]) -> list[Name]:
     best = [min(times) for times in zip(*(samples[name] for name in names), strict=True)]
-    return sorted(names, key=lambda name: statistics.median(_ratios(samples[name], best)))
+    return sorted(names, key=lambda name: _median(_ratios(samples[name], best)))
 
 
 def _beats(challenger: list[float], holder: list[float]) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -22,6 +23,12 @@ def _describe(tensor: torch.Tensor, device: torch.device) -> str:
     return dtype_name(tensor.dtype) + layout_class(tensor) + elsewhere
 
 
+def _setting(kind: Kind, value: Any) -> object:
+    if kind is Kind.PAIR:
+        return ",".join(map(str, value))
+    return float(value) if kind is Kind.SETTING else value
+
+
 def signature(call: Call, sizes: Mapping[str, object] | None = None) -> str:
     declaration = call._declaration
     if sizes is None:
@@ -34,7 +41,7 @@ def signature(call: Call, sizes: Mapping[str, object] | None = None) -> str:
             kinds = sorted({_describe(tensor, call.device) for tensor in value})
             words.append(f"{parameter.name}={'+'.join(kinds)}")
         elif parameter.is_keyed and value != parameter.default:
-            words.append(f"{parameter.name}={value}")
+            words.append(f"{parameter.name}={_setting(parameter.kind, value)}")
     if call.allow_tf32:
         words.append("tf32")
     if call._on_cpu:

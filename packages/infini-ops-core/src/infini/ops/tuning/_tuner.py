@@ -33,18 +33,29 @@ def _weight_copies(call: Call, platform: Platform) -> tuple[int, int]:
     return -(-2 * platform.runtime.cache_bytes(call.device) // size), size
 
 
+def measurable(call: Call) -> Call | None:
+    """The call as it is tuned, with no more of a cache than that needs, if it can be."""
+    declaration = call._declaration
+    substitutes = declaration.substitutes(*call.arguments)
+    if substitutes is None:
+        return None
+    given = zip(declaration.positions, call.arguments, strict=True)
+    return call._with([substitutes.get(name, value) for name, value in given])
+
+
 def memory_needed(call: Call, platform: Platform) -> int:
     """The stand-ins, the reference's fp32 copy of each, and its result."""
     total = 0
     for parameter, tensor in call._declaration.tensors(call.arguments):
+        is_written = call._declaration.positions[parameter.name] in call._written
         widened = tensor.numel() * max(4, tensor.element_size())
-        total += span_bytes(tensor) + widened * (2 if parameter.is_output else 1)
+        total += span_bytes(tensor) + widened * (2 if is_written else 1)
     copies, size = _weight_copies(call, platform)
     return total + (copies - 1) * size
 
 
 def tune(call: Call, platform: Platform, runs: Runs, thorough: bool) -> Entry:
-    """Never touches the caller's tensors or torch's generators."""
+    """Takes a `measurable` call. Never touches the caller's tensors or torch's generators."""
     with (
         platform.runtime.measuring(call.device),
         torch.no_grad(),

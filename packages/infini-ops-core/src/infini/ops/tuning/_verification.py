@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -34,13 +35,14 @@ def find_faults(call: Call, operands: Operands, plans: Mapping[Name, Plan]) -> d
         expected = [
             result.to(output.dtype)
             for result, output in zip(
-                call._declaration.reference(*arguments), trial._outputs, strict=True
+                call._declaration.reference(*arguments), trial._written_tensors, strict=True
             )
         ]
         for name, plan in plans.items():
             if name in faults:
                 continue
             fault = _check(plan, trial, expected, in_place=number == 0)
+            operands.restore(written_only=True)
             if not operands.are_intact():
                 operands.restore()
                 fault = fault or "it wrote to an input"
@@ -50,8 +52,9 @@ def find_faults(call: Call, operands: Operands, plans: Mapping[Name, Plan]) -> d
 
 
 def _check(plan: Plan, trial: Call, expected: Sequence[torch.Tensor], in_place: bool) -> str | None:
-    for output, result in zip(trial._outputs, expected, strict=True):
-        _poison(output, result)
+    for position, result in zip(trial._written, expected, strict=True):
+        if position in trial._returned:
+            _poison(trial.arguments[position], result)
     fault = _run(plan, trial, trial.arguments, expected)
     # The plan serves in-place calls too, whether or not this one is.
     for arguments in _in_place_forms(trial) if in_place else ():
@@ -69,7 +72,8 @@ def _run(
         if is_out_of_memory(error):
             raise
         return f"raised {describe(error.__cause__ or error)}"
-    for output, result, tolerance in zip(trial._outputs, expected, trial._tolerances, strict=True):
+    written = trial._written_tensors
+    for output, result, tolerance in zip(written, expected, trial._tolerances, strict=True):
         if fault := mismatch(output, result, tolerance):
             return fault
     return None
@@ -84,14 +88,14 @@ def _poison(output: torch.Tensor, expected: torch.Tensor) -> None:
 
 
 def _in_place_forms(trial: Call) -> Iterator[tuple[Any, ...]]:
-    """Loads each input that could be the output into it, and passes the output in its place."""
+    """Loads each input that could be an output into it, and passes the output in its place."""
 
     def layout(tensor: torch.Tensor) -> object:
         return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, misalignment(tensor)
 
-    output = trial._outputs[0]
-    for position, parameter in enumerate(trial._declaration.canonical):
-        value = trial.arguments[position]
+    parameters = enumerate(trial._declaration.canonical)
+    for (position, parameter), returned in itertools.product(parameters, trial._returned):
+        value, output = trial.arguments[position], trial.arguments[returned]
         if (
             parameter.in_place
             and isinstance(value, torch.Tensor)

@@ -49,6 +49,8 @@ def record_call(call: Call, signature: str, path: Path) -> None:
     for parameter, value in zip(call._declaration.canonical, call.arguments, strict=True):
         if parameter.kind is Kind.TENSORS:
             value = [_describe(tensor, call) for tensor in value]
+        elif isinstance(value, torch.dtype):
+            value = {"dtype": dtype_name(value)}
         elif value is not None and not parameter.is_keyed:
             value = _describe(value, call)
         arguments[parameter.name] = value
@@ -131,6 +133,8 @@ def _parse_value(value: Any) -> Any:
     dtype = vars(torch).get(str(value["dtype"]).lower().removeprefix("torch."))
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"torch has no dtype {value['dtype']!r}")
+    if len(value) == 1:
+        return dtype
     shape, strides = _counts("shape", value["shape"]), _counts("strides", value["strides"])
     if len(shape) != len(strides):
         raise ValueError("`shape` and `strides` differ in length")

@@ -7,25 +7,25 @@ from typing import Any
 
 import torch
 
-from infini.ops._backends.pytorch import pointwise, products
+from infini.ops._backends.pytorch import pointwise, products, transformer
 from infini.ops._operators import DECLARATIONS
 from infini.ops._torch_probes import without_autocast
 from infini.ops.plugin import Backend, Call, Implementation, hookimpl
 
 # Each returns a direct route for the call, or `None` to leave it to the reference.
-_ROUTES = pointwise.ROUTES | products.ROUTES
+_ROUTES = pointwise.ROUTES | products.ROUTES | transformer.ROUTES
 
 
 def _prepare(call: Call, variant: str) -> Callable[..., Any]:
     route = _ROUTES.get(call.operator)
     if route and (run := route(call)):
         return run
-    declaration = DECLARATIONS[call.operator]
+    declaration, written = DECLARATIONS[call.operator], call._written
 
     def run_reference(*arguments: Any) -> None:
         with without_autocast():
             results = declaration.reference(*arguments)
-        for position, result in zip(declaration.output_positions, results, strict=True):
+        for position, result in zip(written, results, strict=True):
             arguments[position].copy_(result)
 
     return run_reference

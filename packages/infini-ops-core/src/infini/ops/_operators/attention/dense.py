@@ -1,0 +1,156 @@
+"""`scaled_dot_product_attention`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from infini.ops._errors import ArgumentTypeError, ArgumentValueError
+from infini.ops._operators.attention.ragged import MAX_SCORES, softmax_or_zeros
+from infini.ops._operators.checking import (
+    broadcast_shape,
+    require_broadcast,
+    require_one_float_dtype,
+    require_real,
+    require_shape,
+)
+from infini.ops._operators.declaration import (
+    Accuracy,
+    Declaration,
+    Kind,
+    Make,
+    Parameter,
+    Result,
+    ShortForm,
+    output,
+)
+from infini.ops._operators.dtypes import widen
+from infini.ops._operators.sizes import bucket
+
+
+def _batch(name: str, tensor: Tensor, query: Tensor, enable_gqa: bool) -> tuple[int, ...]:
+    """Its leading dimensions, once grouped heads are repeated."""
+    if not enable_gqa:
+        return tuple(tensor.shape[:-2])
+    heads, own = query.shape[-3], tensor.shape[-3]
+    if own != heads and (own == 0 or heads % own):
+        raise ArgumentValueError(f"the {own} heads of `{name}` must divide the {heads} of `query`")
+    return (*tensor.shape[:-3], heads)
+
+
+def _infer(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: Any,
+    enable_gqa: bool,
+    out: Any,
+) -> tuple[Result]:
+    require_one_float_dtype(query=query, key=key, value=value)
+    require_real(scale=scale)
+    if min(query.dim(), key.dim(), value.dim()) < 2 + enable_gqa:
+        raise ArgumentValueError(
+            f"`query`, `key` and `value` must each have at least {2 + enable_gqa} dimensions"
+        )
+    require_shape("key", key, *key.shape[:-1], query.shape[-1])
+    require_shape("value", value, *value.shape[:-2], key.shape[-2], value.shape[-1])
+    if not 0 <= dropout_p <= 1:
+        raise ArgumentValueError(f"`dropout_p` must be from 0 to 1, not {dropout_p}")
+    batch = broadcast_shape(query=query.shape[:-2], key=_batch("key", key, query, enable_gqa))
+    if attn_mask is not None:
+        if is_causal:
+            raise ArgumentValueError("pass `attn_mask` or `is_causal`, not both")
+        if attn_mask.dtype not in (torch.bool, torch.float32, query.dtype):
+            raise ArgumentTypeError(
+                f"`attn_mask` must be bool, float32 or {query.dtype}, not {attn_mask.dtype}"
+            )
+        require_broadcast("attn_mask", attn_mask.shape, (*batch, query.shape[-2], key.shape[-2]))
+    batch = broadcast_shape(scores=batch, value=_batch("value", value, query, enable_gqa))
+    return (Result((*batch, query.shape[-2], value.shape[-1]), query.dtype),)
+
+
+def _reference(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: Any,
+    enable_gqa: bool,
+    out: Tensor,
+) -> tuple[Tensor]:
+    query, key, value = map(widen, (query, key, value))
+    if enable_gqa:
+        heads = query.shape[-3]
+        key, value = (t.repeat_interleave(heads // t.shape[-3], -3) for t in (key, value))
+    scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
+    queries, keys = query.shape[-2], key.shape[-2]
+    step = max(1, MAX_SCORES // max(1, out.shape[:-2].numel() * keys))
+    parts = []
+    for start in range(0, queries, step):
+        rows = slice(start, start + step)
+        scores = (query[..., rows, :] @ key.mT).mul_(scale)
+        if is_causal:
+            hidden = scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu_(start + 1)
+            scores.masked_fill_(hidden, -math.inf)
+        elif attn_mask is not None:
+            mask = attn_mask.expand(*attn_mask.shape[:-2], queries, keys)[..., rows, :]
+            scores = scores.where(mask, -math.inf) if mask.dtype is torch.bool else scores + mask
+        weights = softmax_or_zeros(scores)
+        parts.append((torch.dropout(weights, dropout_p, True) if dropout_p else weights) @ value)
+    return (torch.cat(parts, -2),)
+
+
+def _sizes(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> dict[str, object]:
+    heads = [tensor.shape[-3] if tensor.dim() > 2 else 1 for tensor in (query, key)]
+    return {
+        "batch": bucket(rest[-1].shape[:-3].numel()),
+        "q": bucket(query.shape[-2]),
+        "k": bucket(key.shape[-2]),
+        "heads": f"{heads[0]}/{heads[1]}",
+        "d": f"{query.shape[-1]}/{value.shape[-1]}",
+    }
+
+
+def _samples(make: Make) -> Iterator[dict[str, Any]]:
+    def operands(query: tuple[int, ...], key: tuple[int, ...], depth: int) -> dict[str, Any]:
+        return {"query": make(*query), "key": make(*key), "value": make(*key[:-1], depth)}
+
+    yield operands((2, 4, 17, 64), (2, 4, 33, 64), 64)
+    yield operands((2, 4, 9, 128), (2, 2, 20, 128), 128) | {"is_causal": True, "enable_gqa": True}
+    yield operands((5, 3), (2, 3), 1) | {"is_causal": True, "scale": 0.3}
+    yield operands((2, 3, 6, 8), (1, 3, 2, 8), 5) | {"attn_mask": make(6, 2) > 0}
+    yield operands((3, 6, 8), (3, 7, 8), 8) | {"attn_mask": make(7)}
+
+
+DECLARATION = Declaration(
+    "scaled_dot_product_attention",
+    "`softmax(query @ key.mT * scale + attn_mask) @ value`",
+    (
+        Parameter("query"),
+        Parameter("key"),
+        Parameter("value"),
+        Parameter("attn_mask", default=None),
+        Parameter("dropout_p", Kind.SETTING, 0),
+        Parameter("is_causal", Kind.FLAG, False),
+        Parameter("scale", Kind.NUMBER, None, trials=(0.1, 0.03)),
+        Parameter("enable_gqa", Kind.FLAG, False),
+        output(),
+    ),
+    infer=_infer,
+    reference=_reference,
+    sizes=_sizes,
+    flops=lambda query, key, *rest: 4 * rest[-1].numel() * key.shape[-2],
+    accuracy=Accuracy.PRODUCT,
+    samples=_samples,
+    short_forms=(ShortForm(("query", "key", "value", "out")),),
+    substitutes=lambda query, key, value, attn_mask, dropout_p, *_: None if dropout_p else {},
+)

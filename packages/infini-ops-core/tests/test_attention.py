@@ -1,0 +1,187 @@
+"""The three attentions, on random problems and at their edges."""
+
+import random
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import infini.ops as ops
+from infini.ops._operators import DECLARATIONS
+from infini.ops._operators.attention import dense, ragged
+from support import FLOATS
+from support.layouts import random_layout
+from support.oracles import map_tensors
+from support.transformer_oracles import run_and_check
+
+VARLEN, KVCACHE = "flash_attn_varlen_func", "flash_attn_with_kvcache"
+
+
+def random_problem(name, target, rng):
+    """Slots and table entries that no sequence uses hold NaN and nonsense."""
+    dtype, batch, depth = rng.choice(FLOATS), rng.randint(1, 4), rng.choice([2, 8, 33, 64])
+    kv_heads, size = rng.randint(1, 2), rng.choice([None, 1, 3, 16])
+    heads = kv_heads * rng.randint(1, 3)
+    lengths = [rng.choice([0, 1, 2, 5, 17]) for _ in range(batch)]
+    queries, new = rng.randint(1, 4), rng.choice([0, 0, 1, 3]) * (name == KVCACHE)
+
+    def make(*shape):
+        return target.randn(*shape, dtype=dtype)
+
+    def integers(values):
+        return torch.tensor(values, dtype=torch.int32, device=target.device)
+
+    given = {
+        "causal": rng.random() < 0.5,
+        "window_size": rng.choice([(-1, -1), (-1, -1), (2, 0), [0, 3], (-1, 1), (2**70, 2**31)]),
+        "softcap": rng.choice([0, 0, 1.5]),
+        "softmax_scale": rng.choice([None, 0.2]),
+        "alibi_slopes": rng.choice([None, target.randn(heads).abs(), target.randn(batch, heads)]),
+    }
+    block, each = size or 20, -(-20 // (size or 20))
+    blocks = rng.sample(range(batch * each), batch * each)
+    table = [blocks[row * each : (row + 1) * each] for row in range(batch)]
+    caches = make(2, batch * each, block, kv_heads, depth)
+    for row, length in enumerate(lengths):
+        for position in range(length, each * block):
+            caches[:, table[row][position // block], position % block] = torch.nan
+        needed = -(-(length + new) // block)
+        table[row][needed:] = [rng.choice([-1, 10**6])] * (each - needed)
+    if size:
+        given["block_table"] = integers(table)
+    if name == VARLEN:
+        counts = [rng.randint(0, 5) for _ in range(batch)]
+        k, v = caches if size else make(2, sum(lengths), kv_heads, depth)
+        return given | {
+            "q": make(sum(counts) + rng.randint(0, 1), heads, depth),
+            "k": k,
+            "v": v,
+            "cu_seqlens_q": integers([0, *counts]).cumsum(0).int(),
+            "cu_seqlens_k": integers([0, *lengths]).cumsum(0).int(),
+            "max_seqlen_q": max(counts) + rng.randint(0, 2),
+            "max_seqlen_k": rng.choice([max(lengths), 10**6]),
+            "return_attn_probs": True,
+        }
+    if not size:
+        given["cache_batch_idx"] = integers(blocks)
+        given["cache_leftpad"] = integers([rng.randint(0, length) for length in lengths])
+    if new:
+        given |= {key: make(batch, new, kv_heads, depth) for key in ("k", "v")}
+    if new and rng.random() < 0.5:
+        angles = target.randn(24, rng.randint(1, depth // 2))
+        given |= {"rotary_cos": angles.cos(), "rotary_sin": angles.sin()}
+    return given | {
+        "q": make(batch, queries, heads, depth),
+        "k_cache": caches[0],
+        "v_cache": caches[1],
+        "cache_seqlens": integers(lengths),
+        "rotary_interleaved": rng.random() < 0.5,
+        "return_softmax_lse": True,
+    }
+
+
+@pytest.mark.parametrize("name", [VARLEN, KVCACHE])
+@pytest.mark.parametrize("how", ["plain", "padded", "padded in pieces"])
+def test_random_problems(target, name, how, request, monkeypatch):
+    if how != "plain":
+        request.getfixturevalue("unreadable")
+    if how == "padded in pieces":
+        monkeypatch.setattr(ragged, "MAX_SCORES", 100)
+    rng = random.Random(name + how)
+    for _ in range(50):
+        keywords = random_problem(name, target, rng)
+        run_and_check(
+            target.call, name, map_tensors(lambda t: random_layout(t, rng).tensor, keywords)
+        )
+
+
+@pytest.mark.parametrize("name", [KVCACHE])
+def test_blocks_behind_the_window_are_not_read(target, name):
+    q, caches = target.randn(1, 1, 2, 8), target.randn(2, 3, 4, 2, 8)
+    caches[:, 0] = torch.nan
+    keywords = {"q": q, "k_cache": caches[0], "v_cache": caches[1], "cache_seqlens": 14}
+    table = torch.tensor([[-5, 0, 1, 2]], device=target.device)
+    result = run_and_check(
+        target.call, name, keywords | {"block_table": table, "window_size": (5, 0)}
+    )
+    assert result["out"].isfinite().all()
+
+
+@pytest.mark.parametrize("name", [KVCACHE])
+def test_no_keys_give_zeros_and_no_queries_still_append(target, name):
+    q, empty = target.randn(2, 1, 2, 8), target.randn(2, 0, 2, 8)
+    out, lse = target.call(name, q, empty, empty, return_softmax_lse=True)
+    assert (out.unique().tolist(), lse.unique().tolist()) == ([0], [torch.inf])
+    k_cache, v_cache = torch.zeros(2, 2, 1, 2, 8, device=target.device)
+    assert target.call(name, empty, k_cache, v_cache, q, q, cache_seqlens=0).shape == empty.shape
+    assert torch.equal(k_cache, q)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"cache_seqlens": 8},
+        {"cache_seqlens": torch.tensor([0, -1])},
+        {"cache_batch_idx": torch.tensor([0, 2])},
+        {"block_table": torch.tensor([[0], [7]])},
+        {"rotary_cos": torch.ones(2, 2), "rotary_sin": torch.ones(2, 2)},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_an_append_outside_the_cache_raises_first_or_stays_inside(change, request):
+    buffer, new = torch.zeros(4, 2, 8, 1, 4), torch.ones(2, 1, 1, 4)
+    keywords = {"q": new, "k_cache": buffer[1], "v_cache": buffer[2], "k": new, "v": new}
+    keywords |= {"cache_seqlens": 3} | change
+    with pytest.raises(IndexError, match="`cache_seqlens`"):
+        ops.flash_attn_with_kvcache(**keywords)
+    assert not buffer.any()
+    request.getfixturevalue("unreadable")
+    assert ops.flash_attn_with_kvcache(**keywords).isfinite().all()
+    assert not buffer[::3].any()
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"max_seqlen_q": 1}, ValueError, "`max_seqlen_q`"),
+        ({"cu_seqlens_k": torch.tensor([0, 3, 2])}, ValueError, "`cu_seqlens_k` must rise"),
+        ({"cu_seqlens_k": torch.tensor([0, 3, 6])}, IndexError, "outside `k`"),
+        ({"cu_seqlens_q": torch.tensor([0, 3, 6])}, IndexError, "outside `q`"),
+        ({"dropout_p": 0.1}, NotImplementedError, "`dropout_p`"),
+    ],
+)
+def test_lengths_that_do_not_fit_are_named(change, error, message):
+    x, offsets = torch.ones(5, 1, 4), torch.tensor([0, 2, 5])
+    keywords = {"cu_seqlens_q": offsets, "cu_seqlens_k": offsets, "max_seqlen_q": 3}
+    ops.flash_attn_varlen_func(x, x, x, **keywords, max_seqlen_k=3)
+    with pytest.raises(error, match=message):
+        ops.flash_attn_varlen_func(x, x, x, **keywords | change, max_seqlen_k=3)
+
+
+def test_the_three_agree_with_torch_on_one_problem():
+    q, k, v = torch.randn(3, 2, 9, 4, 16)
+    wanted = scaled_dot_product_attention(*(t.transpose(1, 2) for t in (q, k, v)), is_causal=True)
+    offsets, packed = torch.tensor([0, 9, 18]), [t.flatten(0, 1) for t in (q, k, v)]
+    for result in (
+        ops.flash_attn_with_kvcache(q, k, v, causal=True),
+        ops.flash_attn_varlen_func(*packed, offsets, offsets, None, None, 9, 9, causal=True),
+    ):
+        torch.testing.assert_close(result.reshape(q.shape).transpose(1, 2), wanted)
+
+
+def test_dense_attention_in_pieces(monkeypatch):
+    monkeypatch.setattr(dense, "MAX_SCORES", 5)
+    monkeypatch.setattr("infini.ops._backends.pytorch.transformer._HAS_FULL_ATTENTION", False)
+    name = "scaled_dot_product_attention"
+    for keywords in DECLARATIONS[name].samples(lambda *shape: torch.randn(shape)):
+        run_and_check(lambda name, **given: getattr(ops, name)(**given), name, keywords)
+
+
+@pytest.mark.parametrize("batch", [(), (1, 1)])
+def test_dropout_drops_and_is_never_tuned(batch):
+    query, key, before = torch.zeros(*batch, 4000, 8), torch.ones(*batch, 1, 8), ops.tuning.stats()
+    result = ops.scaled_dot_product_attention(query, key, key, dropout_p=0.5)
+    assert result.unique().tolist() == [0, 2]
+    assert result.mean() == pytest.approx(1, abs=0.07)
+    assert ops.tuning.stats() == before
+    assert (ops.scaled_dot_product_attention(query, key, key) == 1).all()
