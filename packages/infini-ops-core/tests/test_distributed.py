@@ -39,6 +39,7 @@ report["sources"] = [ops.explain(ops.mul, torch.ones(n), 2).source for n in (10,
 report["tunings"] = ops.tuning.stats().tunings
 with open(f"{folder}/report{rank}.json", "w") as file:
     json.dump(report, file)
+dist.barrier()  # Torch 2.1 can deadlock in destroying a gloo group that still holds Python tensors.
 dist.destroy_process_group()
 """
 
