@@ -113,8 +113,9 @@ def test_no_keys_give_zeros_and_no_queries_still_append(target, name):
     out, lse = target.call(name, q, empty, empty, return_softmax_lse=True)
     assert (out.unique().tolist(), lse.unique().tolist()) == ([0], [torch.inf])
     k_cache, v_cache = torch.zeros(2, 2, 1, 2, 8, device=target.device)
-    assert target.call(name, empty, k_cache, v_cache, q, q, cache_seqlens=0).shape == empty.shape
-    assert torch.equal(k_cache, q)
+    for none in (empty, q[:, :, :0]):
+        assert target.call(name, none, k_cache.zero_(), v_cache, q, q, cache_seqlens=0).numel() == 0
+        assert torch.equal(k_cache, q)
 
 
 @pytest.mark.parametrize(

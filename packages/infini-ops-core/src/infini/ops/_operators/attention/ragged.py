@@ -109,7 +109,7 @@ def attend(
     left, right = _window(arguments)
     bounds = min(bounds[0], tokens), min(bounds[1], pages.capacity)
     for rows, queries, keys in _groups(q_lengths, k_lengths, *bounds, kv_heads * depth):
-        if queries <= 0 or keys <= 0:
+        if queries <= 0 or keys <= 0 or heads == 0:
             continue
         q_length, k_length = q_lengths[rows, None], k_lengths[rows, None]
         column = torch.arange(keys, device=device)
