@@ -77,9 +77,8 @@ def test_tensors_on_a_device_that_is_not_current(target):
 @pytest.mark.parametrize("name", BASIC)
 def test_a_graph_outlives_its_plans(target, name):
     calls = list(DECLARATIONS[name].samples(lambda *shape: target.randn(*shape, dtype=torch.half)))
-    if (
-        target.maker == "torch"
-    ):  # Torch creates its cuBLAS handle on first use, which capture forbids.
+    # Torch creates its cuBLAS handle on first use, which capture forbids.
+    if target.maker == "torch":
         target.call(name, **calls[0])
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -16,14 +16,13 @@ from infini.ops.tuning import _candidates
 from infini.ops.tuning._queries import describe_call
 from infini_ops_nvidia._cubin import parameter_count
 from infini_ops_nvidia._triton import CudaTriton
-from support import FLOATS, Target, pinned
+from support import FLOATS, TRITON, Target, pinned
 from support.layouts import LAYOUTS
 from support.oracles import map_tensors
 
 pytestmark = [pytest.mark.triton, pytest.mark.compiled]
 
 JIT = Target("cpu", "triton")
-OPERATORS = [name for name in DECLARATIONS if not JIT.lacks(name)]
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -35,7 +34,7 @@ def declared_bytes(kernel):
     return [int(bits) // 8 for bits in re.findall(r"\.param \.[a-z](\d+)", entry)]
 
 
-@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize("name", TRITON)
 def test_each_operator_compiles_with_the_parameters_that_we_pass(offline, name):
     for position, dtype in enumerate(FLOATS):
         samples = list(DECLARATIONS[name].samples(lambda *s, d=dtype: empty(*s, dtype=d)))

@@ -20,19 +20,6 @@ def _range(count: int, like: Tensor, dtype: torch.dtype = torch.int64) -> Tensor
     return torch.arange(count, dtype=dtype, device=like.device)
 
 
-def _rotary_case(model: Model, tokens: int, is_fused: bool) -> Case:
-    widths = [model.query_width, model.key_width, model.key_width]
-
-    def arrange(qkv: Tensor) -> tuple[Any, ...]:
-        query, key, _ = (part if is_fused else part.contiguous() for part in qkv.split(widths, 1))
-        positions = _range(tokens, qkv)
-        angles = (positions[:, None] + 1) * 0.9 ** _range(model.head // 2, qkv)
-        cache = torch.cat([angles.cos(), angles.sin()], 1).to(qkv.dtype)
-        return positions, query, key, cache, model.head, True
-
-    return Case("rotary_embedding", model.dtype, ((tokens, sum(widths)),), arrange=arrange)
-
-
 def _attention_cases(model: Model, tokens: int, context: int, is_fused: bool) -> Iterator[Case]:
     """`tokens` as one prompt, and as the next token of that many sequences."""
     widths = [model.query_width, model.key_width, model.key_width]
@@ -41,9 +28,17 @@ def _attention_cases(model: Model, tokens: int, context: int, is_fused: bool) ->
     def caches(blocks: int) -> tuple[int, ...]:
         return 2, blocks, _BLOCK_SIZE, model.key_width // model.head, model.head
 
+    def parts(qkv: Tensor) -> list[Tensor]:
+        return [part if is_fused else part.contiguous() for part in qkv.split(widths, 1)]
+
     def heads(qkv: Tensor) -> list[Tensor]:
-        parts = (part.unflatten(1, (-1, model.head)) for part in qkv.split(widths, 1))
-        return [part if is_fused else part.contiguous() for part in parts]
+        return [part.unflatten(1, (-1, model.head)) for part in parts(qkv)]
+
+    def rotate(qkv: Tensor) -> tuple[Any, ...]:
+        positions = _range(tokens, qkv)
+        angles = (positions[:, None] + 1) * 0.9 ** _range(model.head // 2, qkv)
+        cache = torch.cat([angles.cos(), angles.sin()], 1).to(qkv.dtype)
+        return positions, *parts(qkv)[:2], cache, model.head, True
 
     def write(qkv: Tensor, caches: Tensor) -> tuple[Any, ...]:
         return *heads(qkv)[1:], _range(tokens, qkv), None, None, "auto", *caches
@@ -58,7 +53,7 @@ def _attention_cases(model: Model, tokens: int, context: int, is_fused: bool) ->
         return heads(qkv)[0][:, None], *caches, *[None] * 4, lengths, None, None, table
 
     dtype, causal = model.dtype, {"causal": True}
-    yield _rotary_case(model, tokens, is_fused)
+    yield Case("rotary_embedding", dtype, (qkv,), arrange=rotate)
     yield Case("reshape_and_cache_flash", dtype, (qkv, caches(tokens + 1)), arrange=write)
     yield Case("flash_attn_varlen_func", dtype, (qkv,), causal, arrange=prefill)
     if tokens <= _MAX_SEQUENCES:

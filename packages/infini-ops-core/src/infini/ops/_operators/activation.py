@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
-from infini.ops._errors import ArgumentTypeError, ArgumentValueError
+from infini.ops._errors import ArgumentValueError
 from infini.ops._operators.checking import (
     require_choice,
     require_floating,
     require_one_float_dtype,
+    require_ordered,
     require_rows,
     require_shape,
 )
@@ -39,8 +40,7 @@ def _infer_silu(input: Tensor, *_: Any) -> tuple[Result]:
 
 
 def _infer_relu(input: Tensor, out: Any) -> tuple[Result]:
-    if input.is_complex() or input.dtype is torch.bool:
-        raise ArgumentTypeError(f"`input` must have a real numeric dtype, not {input.dtype}")
+    require_ordered("input", input)
     return (Result(input.shape, input.dtype, input),)
 
 

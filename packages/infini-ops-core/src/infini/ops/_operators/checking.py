@@ -129,6 +129,11 @@ def require_floating(name: str, tensor: torch.Tensor) -> None:
         raise ArgumentTypeError(f"`{name}` must have a floating-point dtype, not {tensor.dtype}")
 
 
+def require_ordered(name: str, tensor: torch.Tensor) -> None:
+    if tensor.is_complex() or tensor.dtype is torch.bool:
+        raise ArgumentTypeError(f"`{name}` must have a real numeric dtype, not {tensor.dtype}")
+
+
 def require_rows(name: str, tensor: torch.Tensor) -> None:
     require_floating(name, tensor)
     if tensor.dim() == 0:

@@ -32,7 +32,7 @@ from infini.ops._operators.declaration import (
     Result,
     output,
 )
-from infini.ops._operators.dtypes import is_integral, widen
+from infini.ops._operators.dtypes import as_signed, is_integral, widen
 from infini.ops._operators.indexing import integers, random_indices, take_rows
 from infini.ops._operators.philox import halves, philox
 from infini.ops._operators.sizes import bucket
@@ -128,7 +128,7 @@ def _reference(
     def column(value: Any, dtype: torch.dtype) -> Tensor:
         if not isinstance(value, Tensor):
             if dtype is torch.int64:
-                value = (value + (1 << 63)) % (1 << 64) - (1 << 63)
+                value = as_signed(value, dtype)
             return torch.full((1, 1), value, dtype=dtype, device=logits.device)
         values = value.to(logits.device).to(dtype).reshape(-1, 1)
         if indices is not None and len(values) == len(logits):

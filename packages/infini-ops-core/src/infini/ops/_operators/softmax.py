@@ -13,6 +13,7 @@ from infini.ops._errors import ArgumentIndexError, ArgumentTypeError, ArgumentVa
 from infini.ops._operators.checking import (
     require_dimension,
     require_floating,
+    require_ordered,
     require_real,
     require_rows,
 )
@@ -81,8 +82,7 @@ def _causal_samples(make: Make) -> Iterator[dict[str, Any]]:
 
 
 def _infer_argmax(input: Tensor, dim: int | None, keepdim: bool, out: Any) -> tuple[Result]:
-    if input.is_complex() or input.dtype is torch.bool:
-        raise ArgumentTypeError(f"`input` must have a real numeric dtype, not {input.dtype}")
+    require_ordered("input", input)
     if dim is not None:
         require_dimension(dim, input)
     shape = []

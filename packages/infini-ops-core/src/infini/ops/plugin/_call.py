@@ -13,7 +13,7 @@ from infini.ops._config import Config
 from infini.ops._errors import ArgumentValueError
 from infini.ops._operators.accuracy import tolerance
 from infini.ops._operators.checking import allocate, check
-from infini.ops._operators.declaration import Accuracy, Declaration, Result
+from infini.ops._operators.declaration import Accuracy, Declaration, Parameter, Result
 
 # A plan is rebuilt once the probe returns anything else.
 Guard = tuple[Callable[[], object], object]
@@ -46,7 +46,8 @@ class Call:
         self._pin = config.implementation_index
 
         arguments = list(values[: len(declaration.canonical)])
-        self._written, self._returned = declaration.written(values), declaration.outputs(values)
+        self._written = declaration.written(values)
+        self._returned = [i for i in self._written if declaration.parameters[i].is_output]
         self._omitted: list[int] = []
         for position, result in zip(self._returned, self._results, strict=True):
             if arguments[position] is None:
@@ -85,6 +86,9 @@ class Call:
         twin = copy.copy(self)
         twin.arguments, twin._omitted, twin._guards = tuple(arguments), [], []
         return twin
+
+    def _writes(self, parameter: Parameter) -> bool:
+        return self._declaration.positions[parameter.name] in self._written
 
     @property
     def _written_tensors(self) -> list[torch.Tensor]:

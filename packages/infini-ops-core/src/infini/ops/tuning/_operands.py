@@ -73,8 +73,9 @@ class Operands:
         buffer = torch.empty(count, dtype=model.dtype, device=model.device)
         if not parameter.is_output:
             block = random_values(min(count, _PERIOD), model.dtype, self._generator)
-            is_written = self._call._declaration.positions[parameter.name] in self._call._written
-            self._inputs.append(_Input(buffer, block.to(model.device), is_written))
+            self._inputs.append(
+                _Input(buffer, block.to(model.device), self._call._writes(parameter))
+            )
         return buffer.as_strided(model.shape, model.stride(), offset)
 
     def _set(self, position: int, valid: Any) -> None:

@@ -47,9 +47,8 @@ def memory_needed(call: Call, platform: Platform) -> int:
     """The stand-ins, the reference's fp32 copy of each, and its result."""
     total = 0
     for parameter, tensor in call._declaration.tensors(call.arguments):
-        is_written = call._declaration.positions[parameter.name] in call._written
         widened = tensor.numel() * max(4, tensor.element_size())
-        total += span_bytes(tensor) + widened * (2 if is_written else 1)
+        total += span_bytes(tensor) + widened * (2 if call._writes(parameter) else 1)
     copies, size = _weight_copies(call, platform)
     return total + (copies - 1) * size
 
