@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import infini.ops as ops
 from infini.ops._operators import DECLARATIONS
-from infini.ops._operators.declaration import REQUIRED, Declaration, Kind, Parameter
+from infini.ops._operators.declaration import Declaration, Kind, Parameter
 
 HEADER = """\
 # Written by `ci/stubs.py`. Some short forms have the types of a canonical call.
@@ -63,7 +63,7 @@ def returned(declaration: Declaration) -> str:
 def forms(declaration: Declaration) -> Iterator[list[str]]:
     canonical, default = [], ""
     for parameter in declaration.parameters:
-        if parameter.default is not REQUIRED:
+        if not parameter.is_required:
             default = f" = {parameter.default!r}"
         elif default:
             default = " = ..."  # No later one may lack a default.

@@ -24,7 +24,7 @@ from infini.ops._operators.binding import (
     locate,
 )
 from infini.ops._operators.checking import check, check_storage
-from infini.ops._operators.declaration import REQUIRED, Declaration
+from infini.ops._operators.declaration import Declaration
 from infini.ops.plugin import Call
 from infini.ops.plugin._platform import Platform
 from infini.ops.plugin._registry import REGISTRY
@@ -53,10 +53,8 @@ class Operator(_native.Operator):
         parameters, missing = [], kinds.empty
         for p in self._declaration.parameters:
             kind = kinds.KEYWORD_ONLY if p.keyword_only else kinds.POSITIONAL_OR_KEYWORD
-            parameters.append(
-                kinds(p.name, kind, default=missing if p.default is REQUIRED else p.default)
-            )
-            if p.default is not REQUIRED:
+            parameters.append(kinds(p.name, kind, default=missing if p.is_required else p.default))
+            if not p.is_required:
                 missing = ...  # type: ignore[assignment]  # No later one may lack a default.
         controls = [kinds(name, kinds.KEYWORD_ONLY, default=None) for name in CONTROLS]
         return inspect.Signature(parameters + controls)

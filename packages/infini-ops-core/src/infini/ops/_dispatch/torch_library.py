@@ -19,7 +19,7 @@ from infini.ops._dispatch.autograd import needs_gradient, record
 from infini.ops._errors import ArgumentValueError, UnsupportedError
 from infini.ops._operators.autocast import autocast
 from infini.ops._operators.checking import allocate, check, check_storage
-from infini.ops._operators.declaration import REQUIRED, Declaration, Kind, Parameter
+from infini.ops._operators.declaration import Declaration, Kind, Parameter
 from infini.ops.plugin._slot import TORCH_SLOT
 
 _LIBRARY = torch.library.Library("infini", "DEF")  # type: ignore[no-untyped-call,unused-ignore]
@@ -52,7 +52,7 @@ def _overload_name(prefix: str, takes_outputs: bool) -> str:
 def _lone_operand(declaration: Declaration) -> int:
     """The position of the operand that `Scalar` is for, or -1."""
     found = [i for i, p in enumerate(declaration.parameters) if p.kind is Kind.OPERAND]
-    is_lone = len(found) == 1 and declaration.parameters[found[0]].default is REQUIRED
+    is_lone = len(found) == 1 and declaration.parameters[found[0]].is_required
     return found[0] if is_lone else -1
 
 
@@ -118,7 +118,7 @@ class _Overload:
         arguments, has_default = list[str](), True
         for parameter in reversed(self._parameters):  # No default may precede a required one.
             has_default &= not (
-                parameter.default is REQUIRED or parameter.kind in (Kind.OUTPUT, Kind.OPERAND)
+                parameter.is_required or parameter.kind in (Kind.OUTPUT, Kind.OPERAND)
             )
             default = list(parameter.default) if parameter.kind is Kind.PAIR else parameter.default
             arguments.insert(

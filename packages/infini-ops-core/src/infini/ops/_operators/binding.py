@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from infini.ops._errors import ArgumentTypeError, ArgumentValueError
-from infini.ops._operators.declaration import REQUIRED, Declaration, Kind, Parameter, ShortForm
+from infini.ops._operators.declaration import Declaration, Kind, Parameter, ShortForm
 
 CONTROLS = ("stream", "implementation_index", "config")
 SYMBOLIC_TYPES = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -125,7 +125,7 @@ def locate(
     sources = []
     for parameter in declaration.parameters:
         position = positions.get(parameter.name, -1)
-        if position < 0 and parameter.default is REQUIRED:
+        if position < 0 and parameter.is_required:
             raise _refuse(declaration, f"`{parameter.name}` is missing")
         if position < 0 or _is_default(parameter, given[position]):
             sources.append(Source(-1, parameter.default))

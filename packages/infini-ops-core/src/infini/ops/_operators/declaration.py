@@ -76,6 +76,11 @@ class Parameter(_Settled):
     trials: tuple[float, ...] = ()
 
     @cached_property
+    def is_required(self) -> bool:
+        """Traced code must not compare `default`: a float there may turn symbolic."""
+        return self.default is REQUIRED
+
+    @cached_property
     def is_output(self) -> bool:
         return self.kind is Kind.OUTPUT
 
@@ -228,9 +233,7 @@ class Declaration(_Settled):
 
     @property
     def usage(self) -> str:
-        words = [
-            p.name if p.default is REQUIRED else f"{p.name}={p.default!r}" for p in self.parameters
-        ]
+        words = [p.name if p.is_required else f"{p.name}={p.default!r}" for p in self.parameters]
         if self.parameters[-1].keyword_only:
             words.insert(-1, "*")
         return f"{self.name}({', '.join(words)})"

@@ -17,7 +17,7 @@ from infini.ops._errors import ArgumentValueError
 from infini.ops._operators import DECLARATIONS
 from infini.ops._operators.binding import bind
 from infini.ops._operators.checking import check
-from infini.ops._operators.declaration import REQUIRED, Declaration, Kind, Parameter
+from infini.ops._operators.declaration import Declaration, Kind, Parameter
 from infini.ops._operators.dtypes import is_integral
 from infini.ops.tuning._operands import distinct_elements
 
@@ -142,7 +142,7 @@ class Draft:
         for given in self.attributes.values():
             raise ArgumentValueError(f"`{given.path}` is not a parameter of `{usage}`; remove it")
         for p in self.declaration.parameters:
-            if p.default is REQUIRED and p.name not in self.keywords:
+            if p.is_required and p.name not in self.keywords:
                 if not p.nullable:
                     where = "inputs" if p.kind in _TENSOR_KINDS else "attributes"
                     raise ArgumentValueError(f"`config.{where}` lacks `{p.name}`, of `{usage}`")

@@ -12,7 +12,6 @@ import torch
 
 from infini.ops._dispatch.aten.schemas import KINDS, Argument, Overload
 from infini.ops._operators.binding import CONTROLS, SYMBOLIC_TYPES, number_type
-from infini.ops._operators.declaration import REQUIRED
 
 _NUMBERS: dict[str, tuple[type, ...]] = {
     "Scalar": (bool, int, float, complex),
@@ -28,9 +27,7 @@ class Form(NamedTuple):
     is_canonical: bool
 
     def usage(self, name: str) -> str:
-        words = [
-            a.name if a.default is REQUIRED else f"{a.name}={_shown(a)}" for a in self.positional
-        ]
+        words = [a.name if a.is_required else f"{a.name}={_shown(a)}" for a in self.positional]
         rest = [f"{a.name}=None" for a in self.overload.inputs if a.kind == "Generator"]
         return f"{name}({', '.join(words + ['*'] * bool(rest) + rest)})"
 
@@ -71,7 +68,7 @@ def _is_of_kind(kind: str, value: Any, lenient: bool) -> bool:
 
 def _accepts(argument: Argument, value: Any, lenient: bool) -> bool:
     if value is None:
-        return argument.is_optional or argument.default is None
+        return argument.is_optional or (argument.default is None and not argument.is_required)
     if lenient and argument.takes_number and number_type(value) is not None:
         return True
     if argument.size is None:
@@ -116,7 +113,7 @@ def _bind(
     given, sources = [*args, *kwargs.values()], []
     for argument in arguments:
         position = positions.get(argument.name, -1)
-        if position < 0 and argument.default is REQUIRED:
+        if position < 0 and argument.is_required:
             return None
         if position >= 0 and not _accepts(argument, given[position], lenient):
             return None

@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from infini.ops._operators.declaration import REQUIRED
-
 # The text tells dtypes and layouts from integers, which older releases' type objects do not.
 _ARGUMENT = re.compile(r"(\w+)(?:\([^)]*\))?(\?)?(?:\[(\d*)\])?(\?)? (\w+)")
 _SYNONYMS = {"SymInt": "int", "SymBool": "bool", "SymFloat": "float", "DeviceIndex": "int"}
@@ -37,6 +35,7 @@ class Argument(NamedTuple):
     is_optional: bool
     has_optional_items: bool
     default: Any
+    is_required: bool
     is_written: bool
     takes_number: bool  # In place of a tensor.
 
@@ -71,7 +70,8 @@ def _arguments(operator: Any) -> tuple[Argument, ...] | None:
                 None if size is None else int(size or 0),
                 bool(inner_mark if size is None else outer_mark),
                 bool(inner_mark) and size is not None,
-                argument.default_value if argument.has_default_value() else REQUIRED,
+                argument.default_value,
+                not argument.has_default_value(),
                 bool(argument.alias_info and argument.alias_info.is_write),
                 takes_numbers and name == "other",
             )
@@ -103,7 +103,7 @@ def _is_twin(inputs: Sequence[Argument], others: Sequence[Argument]) -> bool:
         return argument.name, argument.kind, argument.size is None, argument.is_written
 
     names = [argument.name for argument in inputs]
-    rest = [a for a in others if a.name in names or not a.keyword or a.default is REQUIRED]
+    rest = [a for a in others if a.name in names or not a.keyword or a.is_required]
     return list(map(essence, rest)) == list(map(essence, inputs))
 
 
@@ -113,7 +113,7 @@ def read_overloads(name: str) -> list[Overload]:
     twins = sorted(own + _overloads(f"{name}_functional"), key=lambda pair: len(pair[1]))
     for operator, arguments in own:
         inputs = tuple(argument for argument in arguments if not _is_output(argument))
-        outputs = tuple(a._replace(default=None) for a in arguments if _is_output(a))
+        outputs = tuple(a._replace(is_required=False) for a in arguments if _is_output(a))
         names = [argument.name for argument in inputs]
         for twin, others in twins if outputs else ():
             if _is_twin(inputs, others) and len(twin._schema.returns) == len(outputs):
