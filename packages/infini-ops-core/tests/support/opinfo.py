@@ -119,7 +119,10 @@ def replay(function, args, kwargs):
     given = {a.name: given.get(a.name, a.default_value) for a in arguments}
     early = [given[a.name] for a in arguments if not a.kwarg_only]
     late = {a.name: given[a.name] for a in arguments if a.kwarg_only}
-    wanted = seeded(function, *early, **late)
+    try:
+        wanted = seeded(function, *early, **late)
+    except IndexError:  # Torch's deterministic scatters on CUDA fail on 0-d tensors.
+        return False
     if any(tensor is None for tensor in tree_leaves(wanted)):
         return False
 

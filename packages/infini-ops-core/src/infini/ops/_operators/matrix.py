@@ -188,6 +188,7 @@ def _gemm_samples(make: Make) -> Iterator[dict[str, Any]]:
     yield {"a": make(13, 7), "b": make(7, 5)}
     yield {"a": make(64, 40), "b": make(72, 64), "trans_a": True, "trans_b": 1, "alpha": 0.5}
     yield {"a": make(40, 64), "b": make(64, 72), "c": make(40, 72), "alpha": 2, "beta": -0.5}
+    yield {"a": make(5, 64), "b": make(72, 64), "c": make(72), "trans_b": True, "beta": 2}
     yield {"a": make(40, 64), "b": make(64, 72), "c": make(72)}
     yield {"a": make(3, 8, 16), "b": make(3, 16, 24), "c": make(8, 1), "beta": 2}
     yield {"a": make(5, 0), "b": make(0, 8), "c": make(5, 8), "beta": 3}
@@ -214,6 +215,7 @@ def _mm_samples(*batch: int) -> Callable[[Make], Iterator[dict[str, Any]]]:
 
 
 def _addmm_samples(make: Make) -> Iterator[dict[str, Any]]:
+    yield {"input": make(5, 72), "mat1": make(5, 64), "mat2": make(64, 72), "beta": 0.5}
     for shape in ((40, 72), (72,), (40, 1), ()):
         for scales in ({}, {"beta": 0.5, "alpha": -2}):
             yield {"input": make(*shape), "mat1": make(40, 64), "mat2": make(64, 72), **scales}

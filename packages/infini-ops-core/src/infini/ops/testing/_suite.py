@@ -13,12 +13,13 @@ import torch
 import infini.ops as ops
 from infini.ops._bench.workloads import spell
 from infini.ops._config import Config
-from infini.ops._errors import describe
+from infini.ops._errors import UnsupportedError, describe
 from infini.ops._operators import DECLARATIONS
 from infini.ops._operators.declaration import Kind
 from infini.ops.plugin._call import Call
 from infini.ops.plugin._registry import REGISTRY
 from infini.ops.plugin._runtime import device_module
+from infini.ops.plugin._slot import TORCH_SLOT
 from infini.ops.testing._guarded import LAYOUTS, Guarded, Layout
 from infini.ops.testing._samples import FLOATS, OTHER_DTYPES, Values, samples, with_other_numbers
 from infini.ops.testing._subjects import Subject
@@ -147,6 +148,10 @@ class _Checker:
             run(trial)
             fault = trial.fault()
         except Exception as error:
+            # As for integer products on CUDA.
+            if self._subject.index == TORCH_SLOT and isinstance(error, UnsupportedError):
+                self.report.declined["torch has no kernel for the dtype on this device"] += 1
+                return False
             fault = prepared if isinstance(prepared, str) else f"raised {describe(error)}"
         if fault:
             self.report.failures.append(f"{fault} ({how}: {spell(trial.call.arguments)})")

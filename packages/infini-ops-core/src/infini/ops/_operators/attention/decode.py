@@ -224,6 +224,7 @@ def _samples(make: Make) -> Iterator[dict[str, Any]]:
         return indexing.integers(make, values)
 
     yield operands(1, (3, 20, 2, 64))
+    yield operands(20, (3, 20, 2, 64)) | {"causal": True}
     yield operands(2, (4, 9, 4, 5), 2) | {"cache_seqlens": 7, "causal": True}
     yield operands(1, (4, 16, 1, 128)) | {
         "cache_seqlens": integers(0, 1, 17),
