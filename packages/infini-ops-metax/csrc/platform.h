@@ -36,6 +36,10 @@ __device__ inline uint32_t FromFirstLane(uint32_t word) {
   return __shfl_sync(~uint64_t{0}, word, 0);
 }
 
+// No kernel starts before the last has ended.
+__device__ inline void WaitForPreviousKernel() {}
+__device__ inline void LetNextKernelStart() {}
+
 inline void Check(mcError_t result, const char* action) {
   if (result == mcSuccess) return;
   throw Error(INFINI_OPS_FAILED, std::string("MACA could not ") + action +
@@ -51,7 +55,10 @@ struct DeviceFacts {
 struct LaunchOptions {
   int shared_bytes = 0;
   int cluster_blocks = 1;
+  bool starts_early = false;
 };
+
+inline constexpr LaunchOptions kStartsEarly{0, 1, true};
 
 // A `__global__` function with one parameter.
 class Launcher {

@@ -35,8 +35,9 @@ struct Mass {
 struct SplitArguments {
   AttentionProblem problem;
   int splits, row_tiles;
-  float* sums;   // `[batch, queries, heads, splits, depth]`
-  Mass* masses;  // `[batch, queries, heads, splits]`
+  bool leaves_room;  // For its neighbours on the stream to overlap it.
+  float* sums;       // `[batch, queries, heads, splits, depth]`
+  Mass* masses;      // `[batch, queries, heads, splits]`
 };
 
 // A block's share of the problem.
@@ -157,6 +158,8 @@ __global__ void __launch_bounds__(WarpsFor(kDepth) * kWarpSize, 1)
   const int g = lane / 4, t = lane % 4;
   const uint32_t ring = SharedAddress(results + warp);
 
+  if (a.leaves_room) LetNextKernelStart();
+  WaitForPreviousKernel();
   const KeyRange keys = p.KeysOf(part.sequence);
   const int diagonal = p.Diagonal(p.queries, keys);
   const int first_seen = max(0, diagonal + part.query(0) - p.left);
@@ -288,6 +291,7 @@ __global__ void __launch_bounds__(256, 1)
   const AttentionProblem& p = a.problem;
   const int64_t first = int64_t{blockIdx.x} * a.splits;
   const int token = blockIdx.x / p.heads;
+  LetNextKernelStart();
   WaitForPreviousKernel();
   Mass total{kLowest, 0};
   float sum = 0;
@@ -330,18 +334,18 @@ class SplitAttention : public AttentionMethod {
         std::clamp<int64_t>(std::min(load * device.multiprocessors / units,
                                      longest / kMinSplitKeys),
                             1, kMaxSplits);
+    leaves_room_ = units * splits_ <= device.multiprocessors / 2;
     const int warps = WarpsFor(p.depth);
     split_ = Launcher(Symbol(p.depth == 64    ? SplitKernel<T, 64>
                              : p.depth == 128 ? SplitKernel<T, 128>
                                               : SplitKernel<T, 256>),
                       units * splits_, warps * kWarpSize, 1,
-                      {warps * kStages * StageBytes(p.depth)});
+                      {warps * kStages * StageBytes(p.depth), 1, leaves_room_});
     if (splits_ == 1) return;
     const int64_t rows = int64_t{p.batch} * p.queries * p.heads;
     sums_bytes_ = rows * splits_ * p.depth * sizeof(float);
     masses_bytes_ = rows * splits_ * sizeof(Mass);
-    join_ = Launcher(Symbol(JoinKernel<T>), rows, p.depth, 1,
-                     {0, 1, device.has_hopper_launches()});
+    join_ = Launcher(Symbol(JoinKernel<T>), rows, p.depth, 1, kStartsEarly);
   }
 
   uint64_t WorkspaceBytes() const override {
@@ -351,7 +355,11 @@ class SplitAttention : public AttentionMethod {
   void Run(const AttentionProblem& problem, void* workspace,
            void* stream) const override {
     SplitArguments arguments{
-        problem, splits_, row_tiles_, static_cast<float*>(workspace),
+        problem,
+        splits_,
+        row_tiles_,
+        leaves_room_,
+        static_cast<float*>(workspace),
         reinterpret_cast<Mass*>(static_cast<char*>(workspace) + sums_bytes_)};
     split_(&arguments, stream);
     join_(&arguments, stream);
@@ -359,6 +367,7 @@ class SplitAttention : public AttentionMethod {
 
  private:
   int splits_, row_tiles_;
+  bool leaves_room_;
   uint64_t sums_bytes_ = 0, masses_bytes_ = 0;
   Launcher split_, join_;
 };

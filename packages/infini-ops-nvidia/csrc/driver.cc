@@ -72,6 +72,13 @@ int Attribute(int device_id, CUdevice_attribute attribute) {
   return value;
 }
 
+int Attribute(CUfunction function, CUfunction_attribute attribute) {
+  int value;
+  Check(GetDriver().function_attribute(&value, attribute, function),
+        "query the kernel");
+  return value;
+}
+
 void ReserveSharedMemory(CUfunction function, int bytes) {
   Check(GetDriver().set_function_attribute(
             function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes),
@@ -98,17 +105,12 @@ void RequireAtMost(int limit, int needed, const char* resource) {
 }
 
 void ReserveResources(CUfunction function, const InfiniOpsProgram& program) {
-  const Driver& driver = GetDriver();
   const int most_bytes = Attribute(
       program.device_id, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
-  int threads, fixed_bytes;
-  Check(driver.function_attribute(
-            &threads, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK, function),
-        "query the kernel");
-  Check(driver.function_attribute(
-            &fixed_bytes, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function),
-        "query the kernel");
-  RequireAtMost(threads, program.threads, "threads in a block");
+  const int fixed_bytes =
+      Attribute(function, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES);
+  RequireAtMost(Attribute(function, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK),
+                program.threads, "threads in a block");
   RequireAtMost(most_bytes - fixed_bytes, program.shared_bytes,
                 "bytes of shared memory");
   ReserveSharedMemory(function, program.shared_bytes);
@@ -189,6 +191,10 @@ Launcher::Launcher(const void* symbol, int64_t blocks, int threads_x,
                 std::string("CUDA could not load the kernel: ") +
                     cudaGetErrorString(result));
   }
+  // Only code that was compiled for Hopper has the instruction that waits.
+  options_.starts_early =
+      options.starts_early &&
+      Attribute(function_, CU_FUNC_ATTRIBUTE_PTX_VERSION) >= 90;
   // Plans share the function, so only sizes past the default limit may set it.
   if (options.shared_bytes > 48 << 10)
     ReserveSharedMemory(function_, options.shared_bytes);

@@ -48,9 +48,7 @@ struct DeviceFacts {
 
   static DeviceFacts Of(int device_id);
 
-  // Clusters, and kernels that start early.
-  bool has_hopper_launches() const { return capability >= 90; }
-  bool has_clusters() const { return has_hopper_launches(); }
+  bool has_clusters() const { return capability >= 90; }
 };
 
 void ZeroWord(void* address, void* stream);
@@ -58,10 +56,13 @@ void ZeroWord(void* address, void* stream);
 struct LaunchOptions {
   int shared_bytes = 0;
   int cluster_blocks = 1;
-  // It may start before the stream's previous kernel has ended, and so must
-  // call `WaitForPreviousKernel` before it touches memory.
+  // From Hopper on, it may start once the stream's previous kernel has called
+  // `LetNextKernelStart`. So it must call `WaitForPreviousKernel` before it
+  // touches memory.
   bool starts_early = false;
 };
+
+inline constexpr LaunchOptions kStartsEarly{0, 1, true};
 
 // A `__global__` function with one parameter, resolved once: the runtime's own
 // launch looks it up on every call.

@@ -12,6 +12,9 @@ namespace {
 
 constexpr int kMaxRows = 16;
 constexpr int kInFlight = 4;
+// For each multiprocessor. Twice as many bytes lose the gain.
+constexpr int kPrefetchedColumns = 16;
+constexpr int64_t kPrefetchedBytes = 4096;  // Of each.
 
 const Knob kWarps{"warps", {2, 4, 8, 16}};
 
@@ -31,6 +34,7 @@ struct Matrix {
 struct FlatArguments {
   Matrix a, b, c, d;
   int m, n, k;
+  int prefetched_columns, prefetched_bytes;
   float alpha, beta;
 };
 
@@ -56,6 +60,9 @@ __global__ void __launch_bounds__(kMaxThreads / 2, 2)
   const char* column = p.b.At(0, blockIdx.x);
   const int packs = p.k / kCount;
   LetNextKernelStart();
+  // Keeps the memory busy while the small kernels before this one run.
+  if (threadIdx.x == 0 && blockIdx.x < p.prefetched_columns)
+    PrefetchToL2(column, p.prefetched_bytes);
   WaitForPreviousKernel();
   float sum = 0;
   for (int first = threadIdx.x; first < packs;
@@ -232,11 +239,13 @@ class FlatProduct : public Kernel {
                   int(m),
                   int(n),
                   int(k)};
+    arguments_.prefetched_columns =
+        kPrefetchedColumns *
+        DeviceFacts::Of(request.call.device_id).multiprocessors;
+    arguments_.prefetched_bytes =
+        std::min(kPrefetchedBytes, k * terms.b.element_bytes());
     plain_warps_ = is_vector ? 2 : 8;
     const int warps = kWarps.Read(request, plain_warps_);
-    // Only here did an early start help: larger blocks then land unevenly.
-    const bool early =
-        DeviceFacts::Of(request.call.device_id).has_hopper_launches();
     launcher_ = VisitFloat(type, [&](auto element) {
       using T = decltype(element);
       if constexpr (sizeof(T) == 2) {
@@ -244,7 +253,7 @@ class FlatProduct : public Kernel {
         if (!is_vector) return Launch<T, DenseAlongK>(warps);
       }
       return Launcher(Symbol(VectorKernel<T>), n, warps * kWarpSize, 1,
-                      {0, 1, early});
+                      kStartsEarly);
     });
   }
 
@@ -264,6 +273,7 @@ class FlatProduct : public Kernel {
   }
 
  private:
+  // With an early start, these larger blocks would land unevenly.
   template <typename T, typename Columns>
   Launcher Launch(int warps) const {
     const int row_tiles = CeilDiv(arguments_.m, 8), threads = warps * kWarpSize;

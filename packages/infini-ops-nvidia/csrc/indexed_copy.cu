@@ -3,9 +3,9 @@
 
 #include <algorithm>
 
-#include "driver.h"
 #include "indices.h"
 #include "kernel.h"
+#include "platform.h"
 #include "walk.h"
 
 namespace infini_ops {
@@ -69,6 +69,8 @@ __device__ void Move(const CopyArguments& a, const Transfer& transfer,
 template <typename W, bool kGathers>
 __global__ void __launch_bounds__(kThreads)
     CopyKernel(const __grid_constant__ CopyArguments a) {
+  LetNextKernelStart();
+  WaitForPreviousKernel();
   if (kGathers || blockIdx.x < a.first_blocks) {
     Move<W, kGathers>(a, a.transfers[0], blockIdx.x);
   } else {
@@ -130,7 +132,7 @@ class IndexedCopy : public Kernel {
                         kThreads * kWordsPerThread);
       if (i == 0) arguments_.first_blocks = blocks;
     }
-    launcher_ = Launcher(symbol, blocks, kThreads);
+    launcher_ = Launcher(symbol, blocks, kThreads, 1, kStartsEarly);
   }
 
   void Run(const InfiniOpsCall& call) const override {

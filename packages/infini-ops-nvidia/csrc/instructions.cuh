@@ -74,16 +74,12 @@ __device__ inline uint4 FromTerms(uint32_t first, uint32_t second,
       __byte_perm(third, fourth, 0x5410), __byte_perm(third, fourth, 0x7632)};
 }
 
-// See `LaunchOptions::starts_early`.
-__device__ inline void WaitForPreviousKernel() {
+// Both are multiples of 16. L2 is coherent, so this may precede
+// `WaitForPreviousKernel`.
+__device__ inline void PrefetchToL2(const char* address, int bytes) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-__device__ inline void LetNextKernelStart() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address),
+               "r"(bytes));
 #endif
 }
 

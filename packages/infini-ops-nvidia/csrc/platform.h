@@ -37,6 +37,19 @@ __device__ inline uint32_t ShuffleXor(uint32_t word, int mask) {
 __device__ inline uint32_t FromFirstLane(uint32_t word) {
   return __shfl_sync(~0u, word, 0);
 }
+
+// See `LaunchOptions::starts_early`.
+__device__ inline void WaitForPreviousKernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ inline void LetNextKernelStart() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 #endif
 
 }  // namespace infini_ops

@@ -82,6 +82,8 @@ __device__ void Turn(const RotaryArguments& a, const Heads& heads,
 template <typename T, typename A, int kCount>
 __global__ void __launch_bounds__(kThreads)
     RotaryKernel(const __grid_constant__ RotaryArguments a) {
+  LetNextKernelStart();
+  WaitForPreviousKernel();
   if (blockIdx.x < a.query_blocks) {
     Turn<T, A, kCount>(a, a.heads[0], blockIdx.x);
   } else {
@@ -158,7 +160,8 @@ class Rotary : public Kernel {
       return wide_cache ? KernelSymbol<T, float>(packed)
                         : KernelSymbol<T, T>(packed);
     });
-    launcher_ = Launcher(symbol, cache.shape[0] > 0 ? blocks : 0, kThreads);
+    launcher_ = Launcher(symbol, cache.shape[0] > 0 ? blocks : 0, kThreads, 1,
+                         kStartsEarly);
   }
 
   void Run(const InfiniOpsCall& call) const override {

@@ -86,9 +86,9 @@ void Elementwise::PlanLinear(const ElementwiseKernels& kernels,
   axes.resize(axes.size() - host_axes_.size());
   arguments_.walk = Walk::Over(axes);
   const int per_block = kElementwiseThreads * kernels.packs_per_thread[packed];
-  launcher_ =
-      Launcher(kernels.linear[packed],
-               CeilDiv(arguments_.walk.count, per_block), kElementwiseThreads);
+  launcher_ = Launcher(kernels.linear[packed],
+                       CeilDiv(arguments_.walk.count, per_block),
+                       kElementwiseThreads, 1, kStartsEarly);
 }
 
 void Elementwise::PlanTiled(const ElementwiseKernels& kernels,

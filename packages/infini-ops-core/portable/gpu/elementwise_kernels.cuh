@@ -124,6 +124,8 @@ __global__ void __launch_bounds__(kElementwiseThreads)
   Pack<Held<In>, kCount> packs[kPacks][F::kInputs];
   int64_t offsets[kPacks];
   int valid[kPacks];
+  LetNextKernelStart();
+  WaitForPreviousKernel();
 #pragma unroll
   for (int p = 0; p < kPacks; ++p) {
     const uint64_t index = first + p * kElementwiseThreads;

@@ -71,6 +71,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   };
   const int64_t first_reread = threadIdx.x + kHeldPacks * blockDim.x;
 
+  LetNextKernelStart();
+  WaitForPreviousKernel();
   Values held[kHeldPacks] = {}, added[kHeldPacks] = {};
 #pragma unroll
   for (int p = 0; p < kHeldPacks; ++p) {
@@ -171,7 +173,7 @@ class RmsNorm : public Kernel {
                          : KernelSymbol<T, T>(packed, adds);
     });
     launcher_ = RowTeam::Of(CeilDiv(arguments_.packs, packs), kMaxThreads, 1)
-                    .Launch(symbol, rows);
+                    .Launch(symbol, rows, /*starts_early=*/true);
   }
 
   void Run(const InfiniOpsCall& call) const override {

@@ -51,9 +51,10 @@ struct RowTeam {
     return blocks;
   }
 
-  Launcher Launch(const void* symbol, int64_t rows) const {
+  Launcher Launch(const void* symbol, int64_t rows,
+                  bool starts_early = false) const {
     return Launcher(symbol, CeilDiv(rows, rows_per_block) * blocks, threads,
-                    rows_per_block, {0, blocks});
+                    rows_per_block, {0, blocks, starts_early});
   }
 
   __device__ uint64_t row() const {
