@@ -89,7 +89,9 @@ def rows() -> Iterator[Row]:
     yield Row("generate.py, batch 1, tokens/s", "", "", speeds["generate.py"], 170, 195)
     yield row(1, speeds, "generate.py", "compiled", 1.45)
     yield row(1, speeds, "accelerate", "eager", 1.4, 2)
-    yield row(32, rates(32, example | compiled), "generate.py", "compiled", 1.3)
+    speeds = rates(32, example | compiled)
+    yield Row("generate.py, batch 32, tokens/s", "", "", speeds["generate.py"], None, 5500)
+    yield row(32, speeds, "generate.py", "compiled", 1.3)
 
 
 if __name__ == "__main__":
