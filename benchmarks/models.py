@@ -28,6 +28,7 @@ from generate import generate
 
 DEVICE = sys.argv[1] if len(sys.argv) > 1 else "cuda" if torch.cuda.is_available() else "cpu"
 TOKENS, RUNS = 128, 3
+Side = Callable[[torch.Tensor], object]
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA = {
     "hidden_size": 4096,
@@ -50,7 +51,29 @@ def models() -> tuple[checkpoint.Checkpoint, Any]:
     return checkpoint.Checkpoint(settings, checkpoint.Weights(None, DEVICE, dtype)), theirs
 
 
-def rates(batch: int, sides: dict[str, Callable[[torch.Tensor], object]]) -> dict[str, float]:
+def sides_by_batch() -> dict[int, dict[str, Side]]:
+    ours, theirs = models()
+
+    def their_side(accelerated: bool = False, **options: Any) -> Side:
+        model = copy.deepcopy(theirs, {id(weight): weight for weight in theirs.parameters()})
+        if accelerated:
+            ops.accelerate(model)
+        options |= {"do_sample": False, "min_new_tokens": TOKENS, "max_new_tokens": TOKENS}
+        return lambda x: model.generate(x, attention_mask=torch.ones_like(x), **options).tolist()
+
+    def compiled() -> dict[str, Side]:
+        """With a static cache, `generate` compiles its decoding step: here for each batch size."""
+        config = transformers.CompileConfig(dynamic=False)
+        return {"compiled": their_side(cache_implementation="static", compile_config=config)}
+
+    example: dict[str, Side] = {"generate.py": lambda x: generate(ours, x.tolist(), TOKENS)}
+    eager = {"accelerate": their_side(accelerated=True), "eager": their_side()}
+    if DEVICE == "cpu":
+        return {1: example | eager}
+    return {1: example | eager | compiled(), 32: example | compiled()}
+
+
+def rates(batch: int, sides: dict[str, Side]) -> dict[str, float]:
     prompts = torch.randint(1000, (batch, TOKENS), device=DEVICE)
     samples: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(1 + RUNS):
@@ -61,39 +84,30 @@ def rates(batch: int, sides: dict[str, Callable[[torch.Tensor], object]]) -> dic
     return {name: statistics.median(values[1:]) for name, values in samples.items()}
 
 
-def rows() -> Iterator[Row]:
-    ours, theirs = models()
-    accelerated = copy.deepcopy(theirs)
-    ops.accelerate(accelerated)
+def rows(batch: int, speeds: dict[str, float]) -> Iterator[Row]:
+    def ratio(side: str, rival: str, required: float | None, goal: float | None = None) -> Row:
+        ours, theirs = (f"{speeds[name]:.1f} tokens/s" for name in (side, rival))
+        figure = speeds[side] / speeds[rival]
+        return Row(f"{side} over {rival}", ours, theirs, figure, required, goal)
 
-    def side_of(model: Any, **options: Any) -> Callable[[torch.Tensor], object]:
-        options |= {"do_sample": False, "min_new_tokens": TOKENS, "max_new_tokens": TOKENS}
-        return lambda x: model.generate(x, attention_mask=torch.ones_like(x), **options).tolist()
-
-    def row(batch: int, speeds: dict[str, float], side: str, rival: str, *bars: float) -> Row:
-        figures = (f"{speeds[name]:.1f} tokens/s" for name in (side, rival))
-        label, (required, goal) = f"{side} over {rival}, batch {batch}", (*bars, None, None)[:2]
-        ratio = speeds[side] / speeds[rival]
-        return Row(label, next(figures), next(figures), ratio, required, goal)
-
-    example = {"generate.py": lambda prompts: generate(ours, prompts.tolist(), TOKENS)}
-    eager = {"accelerate": side_of(accelerated), "eager": side_of(theirs)}
     if DEVICE == "cpu":
-        speeds = rates(1, example | eager)
-        yield row(1, speeds, "generate.py", "eager", 1.5, 3)
-        yield row(1, speeds, "accelerate", "eager")
-        return
-    # With a static cache, `generate` compiles its decoding step.
-    compiled = {"compiled": side_of(theirs, cache_implementation="static")}
-    speeds = rates(1, example | eager | compiled)
-    yield Row("generate.py, batch 1, tokens/s", "", "", speeds["generate.py"], 170, 195)
-    yield row(1, speeds, "generate.py", "compiled", 1.45)
-    yield row(1, speeds, "accelerate", "eager", 1.4, 2)
-    speeds = rates(32, example | compiled)
-    yield Row("generate.py, batch 32, tokens/s", "", "", speeds["generate.py"], None, 5500)
-    yield row(32, speeds, "generate.py", "compiled", 1.3)
+        yield ratio("generate.py", "eager", 1.5, 3)
+        yield ratio("accelerate", "eager", None)
+    elif batch == 1:
+        yield Row("generate.py, tokens/s", "", "", speeds["generate.py"], 170, 195)
+        yield ratio("generate.py", "compiled", 1.45)
+        yield ratio("accelerate", "eager", 1.4, 2)
+    else:
+        yield Row("generate.py, tokens/s", "", "", speeds["generate.py"], None, 5500)
+        yield ratio("generate.py", "compiled", 1.3)
+
+
+def report(all_sides: dict[int, dict[str, Side]]) -> None:
+    machine = "CPU" if DEVICE == "cpu" else torch.cuda.get_device_name()
+    for batch, sides in all_sides.items():
+        title = f"Batch {batch}: {machine}, transformers {transformers.__version__}"
+        print_table(title, list(rows(batch, rates(batch, sides))))
 
 
 if __name__ == "__main__":
-    machine = "CPU" if DEVICE == "cpu" else torch.cuda.get_device_name()
-    print_table(f"{machine}, transformers {transformers.__version__}", list(rows()))
+    report(sides_by_batch())

@@ -83,7 +83,7 @@ def remeasure(operator: Any, arguments: Arguments, configs: list[Any]) -> list[f
 
 
 def choice_rows() -> list[Row]:
-    regrets, winners = {}, []
+    regrets, winners, losses = {}, [], []
     for label, operator, arguments in mixed_cases():
         choice = ops.explain(operator, *arguments)
         slots = list(choice.timings)
@@ -93,6 +93,13 @@ def choice_rows() -> list[Row]:
         chosen = times[-1 if choice.variant else slots.index(choice.implementation_index)]
         regrets[label] = chosen / min(times[: len(slots)]) - 1
         winners.append(choice.implementation_index)
+        if regrets[label] > 0.05:
+            seen = ", ".join(
+                f"{slot}: {time * 1e6:.1f} us" for slot, time in choice.timings.items()
+            )
+            again = ", ".join(f"{time / chosen:.2f}" for time in times[: len(slots)])
+            case = f"{label} in slot {choice.implementation_index} {choice.variant}"
+            losses.append(Row(case, f"tuned at {seen}", f"now {again}", regrets[label]))
     worst = max(regrets, key=regrets.__getitem__)
     wins = ", ".join(f"slot {slot}: {winners.count(slot)}" for slot in sorted(set(winners)))
 
@@ -105,6 +112,7 @@ def choice_rows() -> list[Row]:
         ),
         Row("share within 2%", "", "", share(0.02), None, 0.99),
         Row("worst loss to the best pin", worst, "", regrets[worst], 0.15, None, True),
+        *losses,
     ]
 
 
