@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import os
+import zlib
 
 import pytest
 import torch
@@ -53,9 +54,18 @@ def is_slow_repeat(item):
     )
 
 
+def pytest_addoption(parser):
+    parser.addoption("--shard", default="0/1", help="I/N: run only the Ith of N parts, from 0")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    items[:] = [item for item in items if not is_pointless(item)]
+def pytest_collection_modifyitems(config, items):
+    shard, shards = map(int, config.getoption("shard").split("/"))
+    items[:] = [
+        item
+        for item in items
+        if zlib.crc32(item.nodeid.encode()) % shards == shard and not is_pointless(item)
+    ]
     for item in items:
         if is_slow_repeat(item):
             item.add_marker(pytest.mark.exhaustive)
