@@ -133,6 +133,7 @@ def test_a_quantized_linear_is_left():
     assert "quantized" in ops.accelerate(model).left["lm_head"]
 
 
+@pytest.mark.exhaustive
 @torch.no_grad()
 def test_it_compiles_whole():
     model = small_model("qwen3")

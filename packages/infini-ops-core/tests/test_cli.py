@@ -42,6 +42,7 @@ def test_built_in_workload(arguments):
     assert ("(cpu)" if arguments else "(cuda:0)") in result.output
 
 
+@pytest.mark.exhaustive
 def test_shapes_come_from_the_model_and_what_is_too_large_is_refused(config):
     config.write_text(json.dumps(LLAMA | {"vocab_size": 10**12}))
     result = bench("--model", config.parent, "--device", "cpu", "--json")

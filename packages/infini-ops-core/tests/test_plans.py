@@ -209,7 +209,11 @@ time.sleep(0.3)
 
 @pytest.mark.parametrize(
     ("device", "scenario"),
-    [("cpu", "busy"), ("cpu", "stuck"), pytest.param("cuda", "busy", marks=pytest.mark.gpu)],
+    [
+        ("cpu", "busy"),
+        pytest.param("cpu", "stuck", marks=pytest.mark.exhaustive),
+        pytest.param("cuda", "busy", marks=pytest.mark.gpu),
+    ],
 )
 def test_exit_with_daemon_threads_inside_calls(native_path, device, scenario):
     finished = run_python(EXITING, native_path, device, scenario, fresh=True)
