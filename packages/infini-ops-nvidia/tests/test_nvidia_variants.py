@@ -90,6 +90,17 @@ def test_flat_products(m):
         y.assert_guards_intact()
 
 
+@pytest.mark.parametrize("m", [1, 5])
+def test_a_product_that_starts_early_reads_what_the_last_one_wrote(m):
+    shift = torch.eye(2048, device="cuda").roll(1, 0).half()
+    x, y = randn(2, m, 2048, dtype=torch.float16)
+    wanted = x.roll(200, 1)
+    torch.cuda._sleep(20_000_000)  # So that the launches queue up.
+    for _ in range(200):
+        x, y = ops.linear(x, shift, out=y, config=pinned(0)), x
+    assert torch.equal(x, wanted)
+
+
 @pytest.mark.parametrize("index", [0, 2])
 @pytest.mark.parametrize(("queries", "keys"), [(1, 700), (3, 40), (300, 200), (200, 300)])
 @pytest.mark.parametrize("is_causal", [False, True])
