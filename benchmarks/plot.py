@@ -29,7 +29,8 @@ def table(heading: str) -> dict[str, list[str]]:
 
 
 def draw_models(axes: Any) -> None:
-    rates = [float(table("Whole models")[route][0]) for route in ROUTES]
+    rows = table("Whole models")
+    rates = [float(rows[route][0]) for route in ROUTES]
     axes.bar_label(axes.barh(list(ROUTES), rates, 0.6, color=ROUTES.values()), fmt=" %.0f")
     axes.set_title("Tokens/s at Llama-3-8B's shape, batch 1")
 
