@@ -182,8 +182,11 @@ void Plan::Repeat(const py::list& operand_sets, int count) const {
   }
   if (frames.empty()) throw py::value_error("no operands");
   const Scope scope(*this, Py_None);
-  for (int i = 0; i < count; ++i)
+  for (int i = 0; i < count; ++i) {
+    for (const Output& output : outputs_)
+      Invoke(placement_->empty, output.shape, output.strides, output.dtype);
     Run(*frames[i % frames.size()], scope.stream());
+  }
 }
 
 }  // namespace infini_ops

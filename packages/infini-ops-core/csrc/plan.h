@@ -52,6 +52,7 @@ class Plan {
   void Run(const Frame& frame, void* stream) const;
 
   // For the tuner: `count` runs that take the tuples in `operand_sets` in turn.
+  // Each pays for allocating the omitted outputs, but writes to its tuple's.
   void Repeat(const py::list& operand_sets, int count) const;
 
  private:

@@ -257,3 +257,14 @@ def test_a_first_call_during_capture_is_provisional(install, slow_torch, monkeyp
     capturing[0] = False
     ops.add(x, x)
     assert ops.tuning.lookup(ops.add, x, x) == 21
+
+
+def test_timed_calls_allocate_if_the_callers_does(monkeypatch):
+    monkeypatch.setenv("INFINI_OPS_TUNING_WARMUP", "100")
+
+    def allocations(*arguments):
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            ops.add(*arguments)
+        return sum(event.name() == "[memory]" for event in profile.kineto_results.events())
+
+    assert allocations(*torch.ones(2, 64)) >= allocations(*torch.ones(3, 256)) + 200

@@ -53,6 +53,7 @@ class Call:
             if arguments[position] is None:
                 arguments[position] = allocate(result, self.device)
                 self._omitted.append(position)
+        self._first_omitted = self._omitted
         self._is_empty = True
         for position in self._written:
             self._is_empty &= 0 in arguments[position].shape
@@ -85,6 +86,12 @@ class Call:
         """The same call on stand-ins, with every output given."""
         twin = copy.copy(self)
         twin.arguments, twin._omitted, twin._guards = tuple(arguments), [], []
+        return twin
+
+    def _allocating(self) -> Call:
+        """For timing stand-ins: its plans allocate what the caller's would."""
+        twin = self._with(self.arguments)
+        twin._omitted = self._first_omitted
         return twin
 
     def _writes(self, parameter: Parameter) -> bool:

@@ -74,9 +74,11 @@ def tune(call: Call, platform: Platform, runs: Runs, thorough: bool) -> Entry:
         faults = field.failures | find_faults(stand_in, operands, plans)
         sets = with_cold_weights(call, stand_in.arguments, _weight_copies(call, platform)[0])
         operand_sets = itertools.cycle(sets)
+        # Allocating slows a candidate that the host limits, and none that the device does.
+        timed = stand_in._allocating()
         samplers = {
-            name: Sampler(plan, operand_sets, platform, runs)
-            for name, plan in plans.items()
+            name: Sampler(candidate.plan(timed, platform.placement), operand_sets, platform, runs)
+            for name, candidate in candidates.items()
             if name not in faults
         }
         trusted = (
