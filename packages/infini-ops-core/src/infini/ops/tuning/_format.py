@@ -18,6 +18,7 @@ MAX_DEPTH = 16
 
 _OPENING = f'{{"format": "{FORMAT}"'
 _NUMBERS = (float, int)
+_new = tuple.__new__  # A named tuple's own constructor is in Python.
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
 
 
@@ -80,7 +81,7 @@ def _field(record: Any, name: str, kind: Any) -> Any:
     return value
 
 
-def _read_outcomes(records: list[Any]) -> tuple[Outcome, ...]:
+def _read_outcomes(records: Any) -> tuple[Outcome, ...]:
     """Checks inline: most of a file is outcomes."""
     outcomes = []
     for record in records:
@@ -91,8 +92,25 @@ def _read_outcomes(records: list[Any]) -> tuple[Outcome, ...]:
             raise ValueError("`backend`, `implementation`, `variant` and `reason` must be strings")
         if seconds is not None and not (type(seconds) in _NUMBERS and 0 <= seconds < 1e18):
             raise ValueError("`seconds` must be a number that is not negative")
-        outcomes.append(tuple.__new__(Outcome, (backend, implementation, variant, seconds, reason)))
+        outcomes.append(_new(Outcome, (backend, implementation, variant, seconds, reason)))
     return tuple(outcomes)
+
+
+def _read_entry(record: Any, environment: Environment) -> tuple[Key, Entry]:
+    get = record.get if type(record) is dict else {}.get
+    operator, signature, recorded = get("operator"), get("signature"), get("recorded", 0)
+    ranking, rejected = get("ranking"), get("rejected", [])
+    if not type(operator) is type(signature) is str:
+        raise ValueError("`operator` and `signature` must be strings")
+    if not type(ranking) is type(rejected) is list:
+        raise ValueError("`ranking` and `rejected` must be lists")
+    if not (type(recorded) in _NUMBERS and 0 <= recorded < 1e18):
+        raise ValueError("`recorded` must be a Unix time")
+    outcomes = _read_outcomes(ranking), _read_outcomes(rejected) if rejected else ()
+    return (
+        _new(Key, (environment, operator, signature)),
+        _new(Entry, (recorded, *outcomes, get("partial") is True)),
+    )
 
 
 def _read_entries(document: dict[str, Any]) -> Entries:
@@ -105,20 +123,7 @@ def _read_entries(document: dict[str, Any]) -> Entries:
             environment = tuple(sorted((name, _field(facts, name, str)) for name in facts))
             for record in _field(group, "entries", list):
                 entry_number += 1
-                key = Key(
-                    environment, _field(record, "operator", str), _field(record, "signature", str)
-                )
-                recorded = record.get("recorded", 0)
-                if not (type(recorded) in _NUMBERS and 0 <= recorded < 1e18):
-                    raise ValueError("`recorded` must be a Unix time")
-                entry = Entry(
-                    recorded,
-                    _read_outcomes(_field(record, "ranking", list)),
-                    _read_outcomes(_field(record, "rejected", list))
-                    if "rejected" in record
-                    else (),
-                    record.get("partial") is True,
-                )
+                key, entry = _read_entry(record, environment)
                 if entries.setdefault(key, entry).recorded < entry.recorded:
                     entries[key] = entry
     except ValueError as error:
