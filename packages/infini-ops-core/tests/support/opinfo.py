@@ -122,7 +122,9 @@ def replay(function, args, kwargs):
     try:
         wanted = seeded(function, *early, **late)
     except IndexError:  # Torch's deterministic scatters on CUDA fail on 0-d tensors.
-        return False
+        if any(torch.is_tensor(t) and t.is_cuda and t.dim() == 0 for t in tree_leaves(given)):
+            return False
+        raise
     if any(tensor is None for tensor in tree_leaves(wanted)):
         return False
 

@@ -137,6 +137,7 @@ class _Checker:
         self._subject, self.report = subject, Report(subject)
         self._platform = REGISTRY.platform(subject.device)
         self._slot = self._platform.slot(subject.operator, subject.index)
+        self._may_lack_kernel = False
 
     def _attempt(self, how: str, trial: _Trial, run: Callable[[_Trial], None] = _Trial.run) -> bool:
         """Whether it passed."""
@@ -149,7 +150,7 @@ class _Checker:
             fault = trial.fault()
         except Exception as error:
             # As for integer products on CUDA.
-            if self._subject.index == TORCH_SLOT and isinstance(error, UnsupportedError):
+            if self._may_lack_kernel and isinstance(error, UnsupportedError):
                 self.report.declined["torch has no kernel for the dtype on this device"] += 1
                 return False
             fault = prepared if isinstance(prepared, str) else f"raised {describe(error)}"
@@ -168,6 +169,7 @@ class _Checker:
 
     def _check_dtype(self, dtype: torch.dtype, layouts: Sequence[str]) -> None:
         subject, declaration = self._subject, DECLARATIONS[self._subject.operator]
+        self._may_lack_kernel = subject.index == TORCH_SLOT and dtype not in FLOATS
         needs_stream = dtype in FLOATS and hasattr(device_module(subject.device), "Stream")
         for values in samples(declaration, dtype, self._platform.kv_cache_layout):
             try:
