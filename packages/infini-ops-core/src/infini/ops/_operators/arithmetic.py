@@ -38,6 +38,8 @@ from infini.ops._operators.sizes import coarse_shape
 
 def result_dtype(input: Tensor, other: Any) -> torch.dtype:
     """Depends on a number's type, never on its value, as plans do."""
+    if isinstance(other, Tensor) and other.dtype is input.dtype:
+        return input.dtype
     builtin = number_type(other)
     try:
         return torch.result_type(input, other if builtin is None else builtin(1))
@@ -132,12 +134,12 @@ def _divisor_gradient(grad: Tensor, input: Tensor, other: Tensor, mode: str | No
 
 
 def _sizes(input: Tensor, other: Any, *rest: Any) -> dict[str, str]:
-    operands = {"input": input, "other": other}
-    return {"shape": coarse_shape(rest[-1])} | {
-        f"{name}_shape": coarse_shape(operand)
-        for name, operand in operands.items()
-        if isinstance(operand, Tensor) and operand.shape != rest[-1].shape
-    }
+    shape, sizes = rest[-1].shape, {"shape": coarse_shape(rest[-1])}
+    if input.shape != shape:
+        sizes["input_shape"] = coarse_shape(input)
+    if isinstance(other, Tensor) and other.shape != shape:
+        sizes["other_shape"] = coarse_shape(other)
+    return sizes
 
 
 def _samples(*options: dict[str, Any]) -> Callable[[Make], Iterator[dict[str, Any]]]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -184,6 +185,25 @@ def _declare(
     )
 
 
+def _with_layer_shortcuts(linear: Declaration) -> Declaration:
+    """A model's layers get a new shape with each prompt, and need none of the general rules."""
+
+    def infer(input: Tensor, weight: Tensor, bias: Tensor | None, out: Any) -> tuple[Result, ...]:
+        shape, weights, dtype = tuple(input.shape), tuple(weight.shape), input.dtype
+        fits = len(weights) == 2 and shape[-1:] == weights[1:] and weight.dtype is dtype
+        if fits and (bias is None or (bias.dtype is dtype and tuple(bias.shape) == weights[:1])):
+            return (Result(shape[:-1] + weights[:1], dtype),)
+        return linear.infer(input, weight, bias, out)
+
+    def sizes(input: Tensor, weight: Tensor, *rest: Any) -> Mapping[str, object]:
+        if weight.dim() != 2:
+            return linear.sizes(input, weight, *rest)
+        n, k = weight.shape
+        return {"m": bucket(math.prod(input.shape[:-1])), "n": n, "k": k}
+
+    return dataclasses.replace(linear, infer=infer, sizes=sizes)
+
+
 def _gemm_samples(make: Make) -> Iterator[dict[str, Any]]:
     yield {"a": make(13, 7), "b": make(7, 5)}
     yield {"a": make(64, 40), "b": make(72, 64), "trans_a": True, "trans_b": 1, "alpha": 0.5}
@@ -305,18 +325,25 @@ DECLARATIONS = (
         (2, 2),
         _addmm_samples,
     ),
-    _declare(
-        "linear",
-        "`input @ weight.mT + bias`",
-        (_INPUT, Parameter("weight", is_weight=True), Parameter("bias", default=None), output()),
-        ("input", "weight", "bias"),
-        (1, math.inf),
-        _linear_samples,
-        (
-            ShortForm(
-                ("input", "weight", "bias", *_TRANSPOSES, "out"),
-                transposes={"input": ("trans_a", True), "weight": ("trans_b", False)},
+    _with_layer_shortcuts(
+        _declare(
+            "linear",
+            "`input @ weight.mT + bias`",
+            (
+                _INPUT,
+                Parameter("weight", is_weight=True),
+                Parameter("bias", default=None),
+                output(),
             ),
-        ),
+            ("input", "weight", "bias"),
+            (1, math.inf),
+            _linear_samples,
+            (
+                ShortForm(
+                    ("input", "weight", "bias", *_TRANSPOSES, "out"),
+                    transposes={"input": ("trans_a", True), "weight": ("trans_b", False)},
+                ),
+            ),
+        )
     ),
 )

@@ -9,7 +9,7 @@ import torch
 
 def bucket(size: int) -> int:
     """The next power of two."""
-    return 1 << max(size - 1, 0).bit_length()
+    return 1 << (size - 1).bit_length() if size else 1
 
 
 def coarse_shape(tensor: torch.Tensor) -> str:

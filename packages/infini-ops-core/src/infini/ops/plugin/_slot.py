@@ -54,7 +54,7 @@ class Slot:
                 runner = implementation.library.prepare(call, self.index, variant)
             elif implementation.prepare:
                 runner = implementation.prepare(call, variant)
-                if not (isinstance(runner, str | _native.Kernel) or callable(runner)):
+                if not (callable(runner) or isinstance(runner, (str, _native.Kernel))):
                     return f"its `prepare` returned {runner!r}, which is not callable"
             else:
                 runner = implementation.run

@@ -54,15 +54,26 @@ def _flatten_and_multiply(
         out.copy_(target.view(out.shape))
 
 
+def _linear_of_matrices(input: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    if bias is None:
+        torch.mm(input, weight.t(), out=out)
+    else:
+        torch.addmm(bias, input, weight.t(), out=out)
+
+
 def _route(call: Call) -> Callable[..., Any] | None:
     if call._on_cpu and not _HAS_CPU_FP16 and call._results[0].dtype is torch.float16:
         return None
-    terms_of = TERMS[call.operator]
-    a, b, c, *_ = terms_of(*call.arguments[:-1])
     # Beside a bias, torch takes the output for row-major, even in a dimension of size 1. It also
     # mishandles some strided batches.
     out = call.arguments[-1]
     dense = out.is_contiguous() and out.stride()[-2:] == (*out.shape[-1:], 1)
+    if call.operator == "linear" and dense:
+        input, weight, _, _ = call.arguments
+        if input.dim() == weight.dim() == 2:
+            return _linear_of_matrices
+    terms_of = TERMS[call.operator]
+    a, b, c, *_ = terms_of(*call.arguments[:-1])
     direct = (a.dim() == b.dim() == 2 and (dense or c is None)) or (
         a.dim() == b.dim() == 3 and dense and a.shape[0] == b.shape[0]
     )

@@ -32,7 +32,7 @@ _MAX_INTERPRETED_WORK = 1 << 20
 class JitKernel:
     source: Source
     launch: Callable[..., Launch]
-    variants: Variants  # The first that the device can run is the plain one.
+    variants: Variants  # Each is complete. The first that the device can run is the plain one.
     extra_variants: Variants = lambda call: ()
     declines: Callable[[Call], str | None] | None = None
     takes_powers_of_two: bool = False  # In every constexpr that its variants set.
@@ -111,7 +111,10 @@ class JitKernel:
                     return runner
                 reasons.append(runner)
             return reasons[0]
-        for listing in (self.variants, self.extra_variants, self._requested):
+        for options in offered:
+            if options.name == variant:
+                return self._runner(call, options)
+        for listing in (self.extra_variants, self._requested):
             for options in listing(call):
                 if options.name == variant:
                     return self._runner(call, options.over(offered[0]))
