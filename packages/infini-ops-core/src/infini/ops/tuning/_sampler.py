@@ -16,7 +16,7 @@ from infini.ops.tuning._verification import is_out_of_memory
 _WARMUP = 2
 _SAMPLE_SECONDS = 500e-6
 _LONG_SECONDS = 5e-3
-_MAX_BATCH = 24
+_MAX_BATCH = 20
 _MAX_OPERAND_SETS = 1024
 _REQUESTED_SAMPLES = 5
 
