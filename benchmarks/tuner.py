@@ -119,32 +119,39 @@ def choice_rows() -> list[Row]:
 def cost_rows(folder: Path) -> list[Row]:
     """Each figure is the median over shapes, for the operator where that is highest.
 
-    The operators take turns, so that a burst of noise does not fall on one alone.
+    The operators take turns, so that a burst of noise does not fall on one alone. A new shape is
+    set against its repeat. So is the same shape on its next turn, which has a plan but cold caches.
     """
 
-    def medians(rows: Iterable[int], cost: Callable[[Any, Arguments], float]) -> dict[str, float]:
-        samples = [[cost(*build(m, 256)) for build in BUILDERS.values()] for m in rows]
+    def sample(rows: Iterable[int], cost: Callable[[Any, Arguments], float]) -> list[list[float]]:
+        return [[cost(*build(m, 256)) for build in BUILDERS.values()] for m in rows]
+
+    def medians(samples: list[list[float]]) -> dict[str, float]:
         return dict(zip(BUILDERS, map(statistics.median, zip(*samples, strict=True)), strict=True))
 
     def first_call(operator: Any, arguments: Arguments) -> float:
         return wall_seconds(operator, *arguments) * 1e3
 
-    def new_shape(operator: Any, arguments: Arguments) -> float:
+    def over_repeat(operator: Any, arguments: Arguments) -> float:
         cold, warm = (wall_seconds(operator, *arguments, wait=False) for _ in range(2))
         return (cold - warm) * 1e6
 
     for attempt in ("loading", "timed"):  # The first pass loads libraries and kernels.
         use_file(folder / f"{attempt}.json")
-        first_calls = medians((1, 2, 4, 8, 64), first_call)
-    new_shapes = medians(range(33, 64), new_shape)
+        first_calls = medians(sample((1, 2, 4, 8, 64), first_call))
+    turns = sample(sorted(2 * list(range(33, 64))), over_repeat)
+    new, known = medians(turns[::2]), medians(turns[1::2])
 
-    def row(case: str, figures: dict[str, float], required: float, goal: float) -> Row:
+    def row(
+        case: str, figures: dict[str, float], required: float | None, goal: float | None
+    ) -> Row:
         listed = ", ".join(f"{name} {figure:.0f}" for name, figure in figures.items())
         return Row(case, listed, "", max(figures.values()), required, goal, True)
 
     return [
         row("first call of a small signature (ms)", first_calls, 30, 5),
-        row("a new shape in a tuned bucket (extra us)", new_shapes, 150, 20),
+        row("a new shape in a tuned bucket (extra us)", new, 150, 20),
+        row("of which a known shape pays, on new tensors", known, None, None),
     ]
 
 
