@@ -144,13 +144,7 @@ py::object Dispatcher::Dispatch(py::handle self, Frame& frame,
     }
     if (!cached) {
       const Range<kProfiled> range(kConstructRange);
-      const uint64_t generation = cache_.generation();
-      plan =
-          self.attr("_build_plan")(frame.AsTuple(), py::handle(controls.config),
-                                   py::handle(controls.implementation_index),
-                                   py::handle(controls.stream))
-              .cast<std::shared_ptr<Plan>>();
-      cache_.Insert(key, plan, generation);
+      plan = Build(self, key, controls);
     }
     const Plan::Scope scope(*plan, controls.stream);
     if (cached && !plan->GuardsHold()) {
@@ -163,6 +157,19 @@ py::object Dispatcher::Dispatch(py::handle self, Frame& frame,
     InRange<kProfiled>(kSubmitRange, [&] { plan->Run(frame, scope.stream()); });
     return Result(frame, plan->returned());
   }
+}
+
+[[gnu::noinline]] std::shared_ptr<Plan> Dispatcher::Build(
+    py::handle self, const KeySource& key, const Controls& controls) {
+  static PyObject* const name = Intern("_build_plan");
+  const uint64_t generation = cache_.generation();
+  const auto plan =
+      Invoke(Attribute(self, name), key.frame.AsTuple(), controls.config,
+             controls.implementation_index, controls.stream, cache_.families(),
+             cache_.FamilyOf(key))
+          .cast<std::shared_ptr<Plan>>();
+  cache_.Insert(key, plan, generation);
+  return plan;
 }
 
 // With a second, profiled caller, the compiler would stop inlining these steps.

@@ -38,6 +38,8 @@ class Dispatcher {
   // Replaces the tensors that autocast converts. False if the call must divert.
   bool Autocast(py::handle self, Frame& frame, const Controls& controls) const;
 
+  std::shared_ptr<Plan> Build(py::handle self, const KeySource& key,
+                              const Controls& controls);
   KeySource KeyOf(py::handle self, const Frame& frame,
                   const Controls& controls);
   void CheckOverlaps(Frame& frame, uint32_t written) const;

@@ -15,29 +15,45 @@ inline int Misalignment(const InfiniOpsTensor& tensor) {
   return reinterpret_cast<uintptr_t>(tensor.data) % INFINI_OPS_MAX_ALIGNMENT;
 }
 
-// Empty for a contiguous tensor whose rows are all aligned.
-inline std::string LayoutClass(const InfiniOpsTensor& tensor) {
-  bool contiguous = true, expanded = false, has_unit_stride = false;
-  bool unaligned = Misalignment(tensor) != 0;
-  int64_t covered = 1, innermost = -1;
-  for (int dim = tensor.ndim - 1; dim >= 0; --dim) {
-    if (tensor.shape[dim] == 0) return "";
-    if (tensor.shape[dim] == 1) continue;
-    const int64_t stride = tensor.strides[dim];
-    if (innermost < 0) innermost = stride;
-    contiguous &= stride == covered;
-    covered *= tensor.shape[dim];
-    expanded |= stride == 0;
-    has_unit_stride |= stride == 1;
-    unaligned |= stride > 1 &&
-                 stride * tensor.dtype.bits / 8 % INFINI_OPS_MAX_ALIGNMENT != 0;
+struct LayoutClass {
+  enum Order { kContiguous, kExpanded, kRows, kTransposed, kStrided };
+
+  explicit LayoutClass(const InfiniOpsTensor& tensor) {
+    bool contiguous = true, expanded = false, has_unit_stride = false;
+    bool unaligned = Misalignment(tensor) != 0;
+    int64_t covered = 1, innermost = -1;
+    for (int dim = tensor.ndim - 1; dim >= 0; --dim) {
+      if (tensor.shape[dim] == 0) return;
+      if (tensor.shape[dim] == 1) continue;
+      const int64_t stride = tensor.strides[dim];
+      if (innermost < 0) innermost = stride;
+      contiguous &= stride == covered;
+      covered *= tensor.shape[dim];
+      expanded |= stride == 0;
+      has_unit_stride |= stride == 1;
+      unaligned |=
+          stride > 1 &&
+          stride * tensor.dtype.bits / 8 % INFINI_OPS_MAX_ALIGNMENT != 0;
+    }
+    order = contiguous        ? kContiguous
+            : expanded        ? kExpanded
+            : innermost == 1  ? kRows
+            : has_unit_stride ? kTransposed
+                              : kStrided;
+    is_unaligned = unaligned;
   }
-  const std::string order = contiguous        ? ""
-                            : expanded        ? "/expanded"
-                            : innermost == 1  ? "/rows"
-                            : has_unit_stride ? "/transposed"
-                                              : "/strided";
-  return unaligned ? order + "/unaligned" : order;
+
+  Order order = kContiguous;
+  bool is_unaligned = false;
+};
+
+// Empty for a contiguous tensor whose rows are all aligned.
+inline std::string LayoutName(const InfiniOpsTensor& tensor) {
+  static constexpr const char* kNames[] = {"", "/expanded", "/rows",
+                                           "/transposed", "/strided"};
+  const LayoutClass layout(tensor);
+  return std::string(kNames[layout.order]) +
+         (layout.is_unaligned ? "/unaligned" : "");
 }
 
 }  // namespace infini_ops

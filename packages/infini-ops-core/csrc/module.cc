@@ -1,7 +1,11 @@
 // The module `infini.ops._native`, and the Python type of an operator.
 
+#include <unistd.h>
+
 #include <cstddef>
 #include <cstdlib>
+#include <cstring>
+#include <string_view>
 
 #include "dispatcher.h"
 #include "layout_class.h"
@@ -135,10 +139,22 @@ py::bytes TensorClasses(const py::tuple& arguments) {
         const int32_t facts[] = {position, tensor.dtype.code, tensor.dtype.bits,
                                  tensor.device_type, tensor.device_id};
         classes.append(reinterpret_cast<const char*>(facts), sizeof(facts));
-        classes += LayoutClass(tensor) + ";";
+        classes += LayoutName(tensor) + ";";
         return false;
       });
   return classes;
+}
+
+// Those of the environment whose names begin with `prefix`, with their values.
+py::bytes Variables(std::string_view prefix) {
+  std::string found;
+  for (char** entry = environ; entry && *entry; ++entry) {
+    if (**entry == prefix[0] &&
+        std::strncmp(*entry, prefix.data(), prefix.size()) == 0) {
+      found.append(*entry, std::strlen(*entry) + 1);
+    }
+  }
+  return found;
 }
 
 }  // namespace
@@ -180,11 +196,12 @@ PYBIND11_MODULE(_native, module) {
     const char* value = std::getenv(name);
     return Checked(PyUnicode_DecodeFSDefault(value ? value : ""));
   });
+  module.def("variables", Variables);
   module.attr("ALIGNMENT") = INFINI_OPS_MAX_ALIGNMENT;
   module.def("overlap", WorstOverlap);
   module.def("overlaps_itself", OfTensor<OverlapsItself>);
   module.def("misalignment", OfTensor<Misalignment>);
-  module.def("layout_class", OfTensor<LayoutClass>);
+  module.def("layout_class", OfTensor<LayoutName>);
   module.def("tensor_classes", TensorClasses);
 
   py::class_<NativeKernel, std::shared_ptr<NativeKernel>>(module, "Kernel");
@@ -201,11 +218,18 @@ PYBIND11_MODULE(_native, module) {
       .def("leaves", &Lowered::Leaves);
   py::class_<Program>(module, "Program").def("_bind", &Program::Bind);
   py::class_<Placement, std::shared_ptr<Placement>>(module, "Placement")
-      .def(py::init<py::handle>());
+      .def(py::init<py::handle>())
+      .def("contiguous", &Placement::Contiguous);
   py::class_<Plan, std::shared_ptr<Plan>>(module, "Plan")
       .def(py::init([](const py::args& fields) {
         return std::allocate_shared<Plan>(Pooled<Plan>(), fields);
       }))
+      .def(
+          "like",
+          [](const Plan& model, py::handle runner, const py::tuple& arguments) {
+            return std::allocate_shared<Plan>(Pooled<Plan>(), model, runner,
+                                              arguments);
+          })
       .def("repeat", &Plan::Repeat);
 }
 

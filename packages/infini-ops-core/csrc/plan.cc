@@ -50,6 +50,18 @@ Placement::Placement(py::handle source)
       stream_handle(source.attr("stream_handle")),
       use(source.attr("use")) {}
 
+py::object Placement::Contiguous(const py::sequence& sizes,
+                                 py::handle dtype) const {
+  const py::tuple shape = Checked(PySequence_Tuple(sizes.ptr()));
+  py::tuple strides(shape.size());
+  py::object stride = py::int_(1);
+  for (size_t dim = shape.size(); dim-- > 0;) {
+    strides[dim] = stride;
+    stride = stride * shape[dim];
+  }
+  return Invoke(empty, shape, strides, dtype);
+}
+
 Plan::Plan(const py::args& fields)
     : placement_(fields[kPlacement].cast<std::shared_ptr<Placement>>()),
       count_(fields[kCount].cast<int>()),
@@ -57,14 +69,9 @@ Plan::Plan(const py::args& fields)
       returned_(MaskOf(fields[kReturned])),
       trace_line_(fields[kTraceLine]),
       label_(fields[kLabel]),
+      guards_read_stream_(IsTrue(fields[kGuardsReadStream])),
       runs_in_torch_(IsTrue(fields[kRunsInTorch])),
       releases_gil_(IsTrue(fields[kReleasesGil])) {
-  const py::object runner = fields[kRunner];
-  if (py::isinstance<NativeKernel>(runner)) {
-    kernel_ = runner.cast<std::shared_ptr<NativeKernel>>();
-  } else if (!runner.is_none()) {
-    function_ = runner;
-  }
   for (py::handle item : fields[kOutputs]) {
     const auto output = item.cast<py::tuple>();
     outputs_.push_back(
@@ -74,13 +81,35 @@ Plan::Plan(const py::args& fields)
     const auto guard = item.cast<py::tuple>();
     guards_.push_back({guard[0], guard[1]});
   }
+  SetRunner(fields[kRunner]);
+}
+
+Plan::Plan(const Plan& model, py::handle runner, const py::tuple& arguments)
+    : Plan(model) {
+  static PyObject *shape = Intern("shape"), *stride = Intern("stride");
+  for (Output& output : outputs_) {
+    const py::object tensor = arguments[output.parameter];
+    output.shape = Checked(PySequence_Tuple(Attribute(tensor, shape).ptr()));
+    output.strides = Invoke(Attribute(tensor, stride));
+  }
+  SetRunner(runner);
+}
+
+void Plan::SetRunner(py::handle runner) {
+  kernel_ = nullptr;
+  function_ = workspace_shape_ = py::object();
+  if (PyCallable_Check(runner.ptr())) {
+    function_ = py::reinterpret_borrow<py::object>(runner);
+  } else if (!runner.is_none()) {
+    kernel_ = runner.cast<std::shared_ptr<NativeKernel>>();
+  }
   if (kernel_ && kernel_->workspace_bytes() > 0) {
     workspace_shape_ = py::make_tuple(kernel_->workspace_bytes());
     workspace_strides_ = py::make_tuple(1);
     workspace_dtype_ = py::module_::import("torch").attr("uint8");
   }
-  const bool uses_both = workspace_shape_ || !outputs_.empty() ||
-                         IsTrue(fields[kGuardsReadStream]);
+  const bool uses_both =
+      workspace_shape_ || !outputs_.empty() || guards_read_stream_;
   // Compiled kernels and torch's own switch to the tensors' device themselves.
   uses_current_device_ = uses_both || (function_ && !runs_in_torch_);
   uses_current_stream_ = uses_both || function_;

@@ -16,6 +16,9 @@ namespace infini_ops {
 struct Placement {
   explicit Placement(py::handle source);
 
+  // As `torch.empty` for sizes above 0, and cheaper.
+  py::object Contiguous(const py::sequence& sizes, py::handle dtype) const;
+
   int32_t device_type, device_id;
   py::object index, current_stream, current_device, empty, stream_handle, use;
 };
@@ -24,6 +27,10 @@ class Plan {
  public:
   // `_native.pyi` names the fields.
   explicit Plan(const py::args& fields);
+
+  // `model` for a call of other sizes, whose omitted outputs are allocated in
+  // `arguments`.
+  Plan(const Plan& model, py::handle runner, const py::tuple& arguments);
 
   // Whether torch itself runs the call, and so minds versions and lazy bits.
   bool runs_in_torch() const { return runs_in_torch_; }
@@ -64,6 +71,8 @@ class Plan {
     py::object probe, expected;
   };
 
+  void SetRunner(py::handle runner);
+
   std::shared_ptr<Placement> placement_;
   int count_;
   uint32_t written_, returned_;
@@ -73,7 +82,7 @@ class Plan {
   PooledVector<Guard> guards_;
   py::object workspace_shape_, workspace_strides_, workspace_dtype_;
   py::object trace_line_, label_;
-  bool runs_in_torch_, releases_gil_;
+  bool guards_read_stream_, runs_in_torch_, releases_gil_;
   bool uses_current_stream_, uses_current_device_;
 };
 

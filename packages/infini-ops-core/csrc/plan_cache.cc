@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "layout_class.h"
+#include "overlap.h"
 #include "profiler.h"
 
 namespace infini_ops {
@@ -27,10 +29,19 @@ int64_t AlignmentClass(const void* data) {
                          INFINI_OPS_MAX_ALIGNMENT);
 }
 
+// All that the shared checks and the tuner read from sizes and strides.
+int64_t LayoutFamily(const InfiniOpsTensor& tensor) {
+  const LayoutClass layout(tensor);
+  const bool overlaps =
+      layout.order != LayoutClass::kContiguous && OverlapsItself(tensor);
+  return layout.order << 3 | layout.is_unaligned << 2 | overlaps << 1 |
+         IsEmpty(tensor);
+}
+
 // The one definition of the key. Stops when `take(word)` returns false. A word
 // that fixes how many follow comes before them, so no key is a prefix of
 // another.
-template <typename Take>
+template <bool kExact = true, typename Take>
 bool VisitKey(const KeySource& source, Take take) {
   if (!take(source.config) || !take(source.switches)) return false;
   const Frame& frame = source.frame;
@@ -48,7 +59,8 @@ bool VisitKey(const KeySource& source, Take take) {
                 static_cast<uint32_t>(tensor.device_id))) {
         return false;
       }
-      for (int dim = 0; dim < tensor.ndim; ++dim) {
+      if (!kExact && !take(LayoutFamily(tensor))) return false;
+      for (int dim = 0; kExact && dim < tensor.ndim; ++dim) {
         if (!take(tensor.shape[dim]) || !take(tensor.strides[dim]))
           return false;
       }
@@ -108,6 +120,14 @@ const PlanCache::Key& PlanCache::BuildKey(const KeySource& source) {
   return scratch_;
 }
 
+py::bytes PlanCache::FamilyOf(const KeySource& source) {
+  scratch_.clear();
+  VisitKey</*kExact=*/false>(
+      source, [&](int64_t word) { return scratch_.push_back(word), true; });
+  return {reinterpret_cast<const char*>(scratch_.data()),
+          scratch_.size() * sizeof(int64_t)};
+}
+
 template <bool kProfiled>
 std::shared_ptr<Plan> PlanCache::Find(const KeySource& source) {
   Map::value_type** recent = RecentOfThisThread().entries;
@@ -145,7 +165,11 @@ void PlanCache::Insert(const KeySource& source, std::shared_ptr<Plan> plan,
                        uint64_t generation) {
   if (generation != generation_) return;
   std::vector<std::shared_ptr<Plan>> evicted;
-  if (entries_.size() >= kCapacity) EvictOlderHalf(evicted);
+  py::object families;
+  if (entries_.size() >= kCapacity) {
+    families = std::exchange(families_, py::dict());
+    EvictOlderHalf(evicted);
+  }
   auto& [newest, older] = RecentOfThisThread().entries;
   older = std::exchange(
       newest,
@@ -169,6 +193,7 @@ void PlanCache::EvictOlderHalf(std::vector<std::shared_ptr<Plan>>& evicted) {
 }
 
 void PlanCache::Clear() {
+  const py::dict families = std::exchange(families_, py::dict());
   const Map dropped = std::exchange(entries_, {});
   epoch_ = NextEpoch();
   ++generation_;

@@ -42,6 +42,14 @@ class PlanCache {
   void Insert(const KeySource& source, std::shared_ptr<Plan> plan,
               uint64_t generation);
 
+  // Equal for calls that differ only in sizes and strides, and not in their
+  // class of layout.
+  py::bytes FamilyOf(const KeySource& source);
+
+  // What Python remembers of each family. It is replaced whenever plans are
+  // cleared or evicted, which bounds it.
+  py::dict families() const { return families_; }
+
   uint64_t generation() const { return generation_; }
   size_t size() const { return entries_.size(); }
   void Clear();
@@ -64,6 +72,7 @@ class PlanCache {
   void EvictOlderHalf(std::vector<std::shared_ptr<Plan>>& evicted);
 
   Map entries_;
+  py::dict families_;
   Key scratch_;
   size_t id_;
   uint64_t epoch_;  // Changes whenever an entry goes; unique across caches.

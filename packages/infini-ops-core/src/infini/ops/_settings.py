@@ -7,12 +7,15 @@ import os
 from pathlib import Path
 
 from infini.ops._errors import ArgumentValueError
-from infini.ops._native import getenv
+from infini.ops._native import getenv, variables
 
 TUNING_MODES = ("online", "frozen", "off")
 _SWITCH_WORDS = {"1": True, "true": True, "on": True, "0": False, "false": False, "off": False}
 _TRITON_TRUE_WORDS = ("1", "true", "on", "yes", "y")
 _TRITON_PREFIXES = ("TRITON_", "MLIR_", "LLVM_", "NVPTX_", "PTXAS_", "DISABLE_", "AMDGCN_")
+
+# Returns something else once a setting has changed.
+snapshot = functools.partial(variables, b"INFINI_OPS_")
 
 
 def _read(name: str) -> str:

@@ -3,31 +3,26 @@
 from __future__ import annotations
 
 import inspect
-import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from infini.ops import _native, _settings, _torch_probes
+from infini.ops import _native, _torch_probes
 from infini.ops._config import Config, resolve_config
-from infini.ops._dispatch.selection import select
+from infini.ops._dispatch.planning import on_stream, planner
 from infini.ops._dispatch.torch_library import as_returned, call_through_torch
-from infini.ops._errors import InfiniOpsError
 from infini.ops._operators.autocast import autocast
 from infini.ops._operators.binding import (
     CONTROLS,
     SYMBOLIC_TYPES,
     Source,
     bind,
-    checked_items,
     locate,
 )
 from infini.ops._operators.checking import check, check_storage
 from infini.ops._operators.declaration import Declaration
-from infini.ops.plugin import Call
 from infini.ops.plugin._platform import Platform
-from infini.ops.plugin._registry import REGISTRY
 
 
 class Operator(_native.Operator):
@@ -88,12 +83,8 @@ class Operator(_native.Operator):
             return None
         return autocast(self._declaration, values)
 
-    def _build_plan(
-        self, values: tuple[Any, ...], config: Any, implementation_index: Any, stream: Any
-    ) -> _native.Plan:
-        build = _untraced_build_plan() if "torch._dynamo.decorators" in sys.modules else _build_plan
-        config = resolve_config(self.__name__, config, implementation_index)
-        return build(self._declaration, values, config, stream)
+    def _build_plan(self, *request: Any) -> _native.Plan:
+        return planner()(self._declaration, *request)
 
     def _divert(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """An eager call that cannot run natively."""
@@ -108,7 +99,7 @@ class Operator(_native.Operator):
         if device is None or device.type == "meta":
             result = call_through_torch(declaration, values, controls)
         else:
-            with _on_stream(declaration, device, stream):
+            with on_stream(declaration, device, stream):
                 result = call_through_torch(declaration, values, controls)
         for position in declaration.written(values):
             if values[position] is not given[position]:
@@ -131,38 +122,3 @@ def _resolve_lazy_bits(value: Any) -> Any:
     if isinstance(value, torch.Tensor) and (value.is_neg() or value.is_conj()):
         return value.resolve_conj().resolve_neg()
     return value
-
-
-def _on_stream(declaration: Declaration, device: torch.device, stream: Any) -> Any:
-    try:
-        return REGISTRY.platform(device).placement.on(stream)
-    except InfiniOpsError as error:
-        raise type(error)(f"`{declaration.name}`: {error}") from None
-
-
-def _build_plan(
-    declaration: Declaration, values: tuple[Any, ...], config: Config, stream: Any
-) -> _native.Plan:
-    for position in declaration.sequences:
-        if isinstance(values[position], tuple):
-            checked_items(declaration, declaration.parameters[position], values[position])
-    call = Call(declaration, values, config)
-    platform = REGISTRY.platform(call.device)
-    if stream is None and platform.placement.is_current():
-        selection = select(call, platform, config)
-    else:
-        with _on_stream(declaration, call.device, stream):
-            selection = select(call, platform, config)
-    return selection.candidate.plan(
-        call, platform.placement, selection.guards, _settings.trace_calls()
-    )
-
-
-_untraced: Callable[..., _native.Plan] | None = None
-
-
-def _untraced_build_plan() -> Callable[..., _native.Plan]:
-    """After a graph break Dynamo would compile the tuner. Importing it just in case takes 1 s."""
-    global _untraced  # Dynamo warns of `functools.cache`.
-    _untraced = _untraced or torch.compiler.disable(_build_plan)
-    return _untraced

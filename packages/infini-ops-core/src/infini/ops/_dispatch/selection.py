@@ -27,6 +27,8 @@ class Selection:
     entry: Entry | None = None
     guards: list[Guard] = field(default_factory=list)
     declined: dict[int, str] = field(default_factory=dict)  # The slot that was asked for.
+    # Any call with this signature gets the first of these slots and variants that accepts it.
+    ranking: Sequence[tuple[Slot, str]] = ()
 
 
 def prepare(slot: Slot, call: Call, capturing: bool, variant: str = "") -> Candidate | str:
@@ -44,6 +46,7 @@ def select(call: Call, platform: Platform, config: Config) -> Selection:
     elif config.implementation_index is not None:
         slot = platform.slot(call.operator, config.implementation_index)
         selection = _select_pinned(call, platform, config, capturing, slot, [""])
+        selection.ranking = [(slot, "")]
     elif config.auto_select:
         selection = _select_measured(call, platform, capturing)
     else:
@@ -51,6 +54,7 @@ def select(call: Call, platform: Platform, config: Config) -> Selection:
     # A choice made during capture is provisional, and one that synchronizes cannot enter it.
     if capturing or selection.candidate.slot.implementation.synchronizes:
         selection.guards.append((is_capturing, capturing))
+        selection.ranking = ()
     return selection
 
 
@@ -110,11 +114,13 @@ def _select_measured(call: Call, platform: Platform, capturing: bool) -> Selecti
     answer = _manager.consult(call, platform, may_measure=not capturing)
     if answer.entry is None:
         return Selection(_default(call, platform, capturing), "default", guards=answer.guards)
-    for slot, outcome in _manager.resolve(answer.entry.ranking, call, platform):
-        prepared = prepare(slot, call, capturing, outcome.variant)
+    resolved = _manager.resolve(answer.entry.ranking, call, platform)
+    ranking = [(slot, outcome.variant) for slot, outcome in resolved]
+    for slot, variant in ranking:
+        prepared = prepare(slot, call, capturing, variant)
         if isinstance(prepared, Candidate):
             source = "tuned" if answer.is_fresh else "stored"
-            return Selection(prepared, source, answer.entry, answer.guards)
+            return Selection(prepared, source, answer.entry, answer.guards, ranking=ranking)
     # Not the default slot: it may be one that the tuner found wrong.
     return Selection(_fallback(call, platform), "default", answer.entry, answer.guards)
 

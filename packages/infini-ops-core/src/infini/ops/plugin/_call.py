@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -53,7 +52,7 @@ class Call:
             if arguments[position] is None:
                 arguments[position] = allocate(result, self.device)
                 self._omitted.append(position)
-        self._first_omitted = self._omitted
+        self._omitted_by_caller = self._omitted
         self._is_empty = True
         for position in self._written:
             self._is_empty &= 0 in arguments[position].shape
@@ -84,14 +83,21 @@ class Call:
 
     def _with(self, arguments: Sequence[Any]) -> Call:
         """The same call on stand-ins, with every output given."""
-        twin = copy.copy(self)
-        twin.arguments, twin._omitted, twin._guards = tuple(arguments), [], []
+        twin = self._resized(tuple(arguments), self._results)
+        twin._omitted, twin._guards = [], []
+        return twin
+
+    def _resized(self, arguments: tuple[Any, ...], results: tuple[Result, ...]) -> Call:
+        """A checked call that differs from this one in sizes and strides alone."""
+        twin = object.__new__(Call)
+        twin.__dict__ = self.__dict__.copy()
+        twin.arguments, twin._results = arguments, results
         return twin
 
     def _allocating(self) -> Call:
         """For timing stand-ins: its plans allocate what the caller's would."""
         twin = self._with(self.arguments)
-        twin._omitted = self._first_omitted
+        twin._omitted = self._omitted_by_caller
         return twin
 
     def _writes(self, parameter: Parameter) -> bool:
