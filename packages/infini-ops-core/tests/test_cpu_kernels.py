@@ -1,5 +1,6 @@
 """What is particular to the CPU's slot 0, in each build that this processor can run."""
 
+import itertools
 import math
 
 import pytest
@@ -77,6 +78,19 @@ def test_threads_may_begin_anywhere_in_a_row(build, threads, shape):
         wide = torch.zeros(*shape[:2], width + 3)
         ops.copy(other, out=wide[..., :width], config=SLOT)
         assert_same(wide, torch.nn.functional.pad(other.expand(shape), (0, 3)))
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.int8, torch.int16, torch.int32, torch.int64, torch.complex128]
+)
+def test_a_transposing_copy_fills_its_output_and_no_more(build, threads, dtype):
+    threads(3)
+    sizes = (2, 3, 15, 16, 17, 33, 47, 300)
+    for rows, columns in itertools.product(sizes, sizes):
+        source = torch.randint(1, 128, (2, columns, rows + 17)).to(dtype)[..., 1 : rows + 1].mT
+        framed = torch.zeros(2, rows + 2, columns + 2, dtype=dtype)
+        ops.copy(source, out=framed[:, 1:-1, 1:-1], config=SLOT)
+        assert torch.equal(framed, torch.nn.functional.pad(source, (1, 1, 1, 1)))
 
 
 @pytest.mark.parametrize("width", [2, 30, 33, 66, 4100])

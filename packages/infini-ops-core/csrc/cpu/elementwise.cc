@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "threads.h"
+#include "transpose.h"
 
 namespace infini_ops {
 namespace {
@@ -69,6 +70,8 @@ Elementwise::Elementwise(DenseLoop loop, std::vector<View> views,
   if (is_transposed) {
     std::iter_swap(axes.begin(), transposed);
     pieces_before_next_ = axes[0].size;
+    copies_tiles_ =
+        !loop && inner_.steps[0] == bytes_[0] && axes[0].steps[1] == bytes_[0];
   }
   piece_size_ = is_transposed ? kTransposedPiece
                 : is_dense_   ? kLongPiece
@@ -78,7 +81,7 @@ Elementwise::Elementwise(DenseLoop loop, std::vector<View> views,
   for (int64_t& step : across.steps) step *= piece_size_;
   if (pieces_across_ > 1) axes.insert(axes.begin() + is_transposed, across);
   pieces_ = Positions(std::move(axes));
-  cost_ *= views[0].elements() * (is_dense_ ? 1 : 4);
+  cost_ *= views[0].elements() * (is_dense_ || copies_tiles_ ? 1 : 4);
 }
 
 Elementwise Elementwise::Copy(const View& out, const View& source) {
@@ -127,6 +130,12 @@ void Elementwise::Run(const Pointers& data, Numbers numbers) const {
       for (int i = 0; i < operands_; ++i) moved[i] = data[i] + offsets[i];
       int64_t done = piece / pieces_before_next_ % pieces_across_ * piece_size_;
       const int64_t last = std::min(end, piece - piece % axis.size + axis.size);
+      if (copies_tiles_) {
+        CopyTransposed(moved[0], steps[0], moved[1], inner_.steps[1],
+                       last - piece, std::min(piece_size_, inner_.size - done),
+                       bytes_[0]);
+        piece = last;
+      }
       for (; piece < last; ++piece, done += is_across * piece_size_) {
         const int64_t count = std::min(piece_size_, inner_.size - done);
         if (!is_dense_) {

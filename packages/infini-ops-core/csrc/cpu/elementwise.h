@@ -36,7 +36,7 @@ class Elementwise {
   int operands_;
   int bytes_[kMaxOperands] = {};
   Axis inner_;
-  bool is_dense_ = true;
+  bool is_dense_ = true, copies_tiles_ = false;
   // The inner axis is cut into pieces, which are one of the axes of `pieces_`.
   int64_t piece_size_, pieces_across_, pieces_before_next_ = 1;
   Positions pieces_;
