@@ -93,6 +93,16 @@ def test_a_transposing_copy_fills_its_output_and_no_more(build, threads, dtype):
         assert torch.equal(framed, torch.nn.functional.pad(source, (1, 1, 1, 1)))
 
 
+@pytest.mark.parametrize("rows", [1, 2, 70, 5000])
+def test_threads_share_uneven_inputs_of_cat(build, threads, rows):
+    threads(3)
+    inputs = [torch.randn(rows, width) for width in (1, 0, 700_000 // rows, 33)]
+    inputs.append(torch.randn(40, rows).T)
+    out = torch.full_like(expected := torch.cat(inputs, 1), math.nan)
+    ops.cat(inputs, 1, out=out, config=SLOT)
+    assert_same(out, expected)
+
+
 @pytest.mark.parametrize("width", [2, 30, 33, 66, 4100])
 def test_a_bf16_norm_rounds_each_of_a_pair_as_torch_does(build, width):
     x, weight = torch.randn(4, width).bfloat16(), torch.randn(width).bfloat16()

@@ -116,39 +116,45 @@ void Elementwise::RunPiece(Pointers data, int64_t count,
 }
 
 void Elementwise::Run(const Pointers& data, Numbers numbers) const {
-  if (pieces_.count() == 0 || inner_.size == 0) return;
-  if (pieces_.count() == 1) return RunPiece(data, inner_.size, numbers);
-  ParallelFor(pieces_.count(), cost_, [&](int64_t begin, int64_t end) {
-    // Along the fastest axis, a step needs no division.
-    const Axis& axis = pieces_.fastest();
-    Offsets steps{};
-    std::copy_n(axis.steps.begin(), operands_, steps.begin());
-    const bool is_across = pieces_across_ > 1 && pieces_before_next_ == 1;
-    for (int64_t piece = begin; piece < end;) {
-      const Offsets offsets = pieces_.At(piece);
-      Pointers moved{};
-      for (int i = 0; i < operands_; ++i) moved[i] = data[i] + offsets[i];
-      int64_t done = piece / pieces_before_next_ % pieces_across_ * piece_size_;
-      const int64_t last = std::min(end, piece - piece % axis.size + axis.size);
-      if (copies_tiles_) {
-        CopyTransposed(moved[0], steps[0], moved[1], inner_.steps[1],
-                       last - piece, std::min(piece_size_, inner_.size - done),
-                       bytes_[0]);
-        piece = last;
-      }
-      for (; piece < last; ++piece, done += is_across * piece_size_) {
-        const int64_t count = std::min(piece_size_, inner_.size - done);
-        if (!is_dense_) {
-          RunPiece(moved, count, numbers);
-        } else if (loop_) {
-          loop_(moved, count, numbers);
-        } else {
-          std::memmove(moved[0], moved[1], count * bytes_[0]);
-        }
-        for (int i = 0; i < kMaxOperands; ++i) moved[i] += steps[i];
-      }
-    }
+  if (pieces() == 1) return RunPiece(data, inner_.size, numbers);
+  ParallelFor(pieces(), cost_, [&](int64_t begin, int64_t end) {
+    RunPieces(data, begin, end, numbers);
   });
+}
+
+void Elementwise::RunPieces(const Pointers& data, int64_t begin, int64_t end,
+                            Numbers numbers) const {
+  if (begin == end) return;
+  if (pieces() == 1) return RunPiece(data, inner_.size, numbers);
+  // Along the fastest axis, a step needs no division.
+  const Axis& axis = pieces_.fastest();
+  Offsets steps{};
+  std::copy_n(axis.steps.begin(), operands_, steps.begin());
+  const bool is_across = pieces_across_ > 1 && pieces_before_next_ == 1;
+  for (int64_t piece = begin; piece < end;) {
+    const Offsets offsets = pieces_.At(piece);
+    Pointers moved{};
+    for (int i = 0; i < operands_; ++i) moved[i] = data[i] + offsets[i];
+    int64_t done = piece / pieces_before_next_ % pieces_across_ * piece_size_;
+    const int64_t last = std::min(end, piece - piece % axis.size + axis.size);
+    if (copies_tiles_) {
+      CopyTransposed(moved[0], steps[0], moved[1], inner_.steps[1],
+                     last - piece, std::min(piece_size_, inner_.size - done),
+                     bytes_[0]);
+      piece = last;
+    }
+    for (; piece < last; ++piece, done += is_across * piece_size_) {
+      const int64_t count = std::min(piece_size_, inner_.size - done);
+      if (!is_dense_) {
+        RunPiece(moved, count, numbers);
+      } else if (loop_) {
+        loop_(moved, count, numbers);
+      } else {
+        std::memmove(moved[0], moved[1], count * bytes_[0]);
+      }
+      for (int i = 0; i < kMaxOperands; ++i) moved[i] += steps[i];
+    }
+  }
 }
 
 }  // namespace infini_ops

@@ -29,6 +29,12 @@ class Elementwise {
 
   void Run(const Pointers& data, Numbers numbers = {}) const;
 
+  // For a caller that shares several engines' work among the threads at once.
+  int64_t pieces() const { return inner_.size == 0 ? 0 : pieces_.count(); }
+  int64_t cost() const { return cost_; }
+  void RunPieces(const Pointers& data, int64_t begin, int64_t end,
+                 Numbers numbers = {}) const;
+
  private:
   void RunPiece(Pointers data, int64_t count, Numbers numbers) const;
 

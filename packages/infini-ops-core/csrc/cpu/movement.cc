@@ -1,5 +1,7 @@
 // The operators that only move data.
 
+#include <algorithm>
+
 #include "elementwise.h"
 #include "numbers.h"
 #include "operators.h"
@@ -74,12 +76,22 @@ KernelPtr PrepareCat(const Request& request) {
         {int(i), start * out.step(dim), Elementwise::Copy(target, source)});
     start += source.shape[dim];
   }
-  return KernelOf([parts = std::move(parts)](const InfiniOpsCall& call) {
-    for (const Part& part : parts) {
-      part.copy.Run(
-          {DataOf(OutputOf(call)) + part.offset,
-           static_cast<char*>(call.values[0].as.tensor[part.input].data)});
-    }
+  // The threads start once, and each takes the same share of every input.
+  constexpr int64_t kMaxShares = 1 << 12;
+  int64_t shares = 0, cost = 0;
+  for (const Part& part : parts) {
+    shares = std::max(shares, std::min(part.copy.pieces(), kMaxShares));
+    cost += part.copy.cost();
+  }
+  return KernelOf([=, parts = std::move(parts)](const InfiniOpsCall& call) {
+    ParallelFor(shares, cost, [&](int64_t begin, int64_t end) {
+      for (const auto& [input, offset, copy] : parts) {
+        copy.RunPieces(
+            {DataOf(OutputOf(call)) + offset,
+             static_cast<char*>(call.values[0].as.tensor[input].data)},
+            copy.pieces() * begin / shares, copy.pieces() * end / shares);
+      }
+    });
   });
 }
 
