@@ -8,6 +8,7 @@ tensor that is otherwise only read. Any other operand takes two arguments, a ten
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 
 from infini.ops import _native, _torch_probes
 from infini.ops._config import Config, resolve_config
+from infini.ops._dispatch import written_views
 from infini.ops._dispatch.autograd import needs_gradient, record
 from infini.ops._errors import ArgumentValueError, UnsupportedError
 from infini.ops._operators.autocast import autocast
@@ -23,6 +25,9 @@ from infini.ops._operators.declaration import Declaration, Kind, Parameter
 from infini.ops.plugin._slot import TORCH_SLOT
 
 _LIBRARY = torch.library.Library("infini", "DEF")  # type: ignore[no-untyped-call,unused-ignore]
+written_views.define(_LIBRARY)
+# From torch 2.5, as is the functionalization that gets views wrong.
+_HAS_DISPATCH_RULES = hasattr(torch.library, "register_torch_dispatch")
 _CONTROLS = "*, bool auto_select=True, int? implementation_index=None, bool strict=False"
 _TYPES = {
     Kind.TENSOR: "Tensor",
@@ -89,18 +94,25 @@ def call_through_torch(
         elif takes_outputs or parameter.kind is not Kind.OUTPUT:
             arguments.append(value)
     overload = _overload_name(_prefix(declaration, values), takes_outputs)
-    made = getattr(getattr(torch.ops.infini, name), overload)(
-        *arguments,
-        auto_select=bool(config.auto_select),
-        implementation_index=config.implementation_index,
-        strict=bool(config.strict),
-    )
+    changed: dict[str, Any] = {}
+    if not config.auto_select:
+        changed["auto_select"] = False
+    if config.implementation_index is not None:
+        changed["implementation_index"] = config.implementation_index
+    if config.strict:
+        changed["strict"] = True
+    made = getattr(getattr(torch.ops.infini, name), overload)(*arguments, **changed)
     if takes_outputs:
         return as_returned(outputs)
     made = made if isinstance(made, tuple) else (made,)
     return as_returned(
         [made[i] if tensor is None else tensor.copy_(made[i]) for i, tensor in enumerate(outputs)]
     )
+
+
+def _run_below_torch(operator: Any, values: tuple[Any, ...], controls: Mapping[str, Any]) -> Any:
+    check_storage(operator._declaration, values)
+    return _native.call_below_torch(operator, values, Config(**controls) if controls else None)
 
 
 class _Overload:
@@ -130,6 +142,12 @@ class _Overload:
         library.impl(name, self._run, "CompositeExplicitAutograd")
         library.impl(name, self._infer, "Meta")
         library.impl(name, self._differentiate, "Autograd")
+        if "!" in "".join(arguments) and _HAS_DISPATCH_RULES:
+            from torch._subclasses.functional_tensor import FunctionalTensorMode
+
+            torch.library.register_torch_dispatch(
+                f"infini::{name}", FunctionalTensorMode, self._functionalize, lib=library
+            )
         if self._returns and self._declaration.autocast:
             for key in _torch_probes.AUTOCAST_KEYS:
                 library.impl(name, self._autocast, key)
@@ -165,15 +183,28 @@ class _Overload:
         return as_returned([*outputs, *absent][: self._returns])
 
     def _run(self, *args: Any, **controls: Any) -> Any:
-        values = self._values(args)
-        check_storage(self._declaration, values)
-        config = Config(**controls) if controls else None
-        result = _native.call_below_torch(self._operator, values, config)
+        result = _run_below_torch(self._operator, self._values(args), controls)
         return self._padded(result if isinstance(result, tuple) else (result,))
 
     def _infer(self, *args: Any, **controls: Any) -> Any:
         device, results = check(self._declaration, self._values(args))
         return self._padded([allocate(result, device) for result in results[: self._returns]])
+
+    def _functionalize(
+        self, mode: Any, overload: Any, types: Any, args: Sequence[Any], controls: Any
+    ) -> Any:
+        declaration, values = self._declaration, list(self._values(args))
+        written = declaration.written(values)
+        given = [values[position] for position in written if values[position] is not None]
+        if all(written_views.base_of(tensor) is tensor for tensor in given):
+            return mode.__torch_dispatch__(overload, types, args, controls)
+        with mode:
+            device, results = check(declaration, values)
+            made = [allocate(result, device) for result in results[: self._returns]]
+            for position, tensor in zip(declaration.outputs(values), made, strict=False):
+                values[position] = tensor
+            written_views.record(declaration.name, values, written, controls)
+            return self._padded(made)
 
     def _call_again(self, args: Sequence[Any], controls: Mapping[str, Any]) -> Any:
         overload = getattr(getattr(torch.ops.infini, self._declaration.name), self._name)
@@ -209,6 +240,7 @@ class _Overload:
 
 
 def define(declaration: Declaration, operator: _native.Operator) -> None:
+    written_views.RUNNERS[declaration.name] = functools.partial(_run_below_torch, operator)
     prefixes = [""]
     if _lone_operand(declaration) >= 0:
         prefixes.append("Scalar")
