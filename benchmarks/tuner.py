@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 import os
 import statistics
 import subprocess
@@ -64,8 +66,28 @@ def wall_seconds(work: Callable[..., object], *arguments: Any, wait: bool = True
     return time.perf_counter() - started
 
 
-def remeasure(operator: Any, arguments: Arguments, configs: list[Any]) -> list[float]:
-    """Relative times: medians over 21 rounds of about 3 ms of public calls each, weights cold."""
+def captured(work: Callable[..., object], *arguments: Any) -> Callable[[], None]:
+    graph, stream = torch.cuda.CUDAGraph(), side_stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        graph.capture_begin()  # `torch.cuda.graph` would collect garbage each time.
+        work(*arguments)
+        graph.capture_end()
+    return graph.replay
+
+
+@functools.cache
+def side_stream() -> torch.cuda.Stream:
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):  # cuBLAS cannot make its workspace during a capture.
+        torch.addmm(randn(8), randn(8, 8), randn(8, 8)), randn(8, 8) @ randn(8, 8)
+    return stream
+
+
+def remeasure(
+    operator: Any, arguments: Arguments, configs: list[Any], in_graph: bool
+) -> list[float]:
+    """Relative times: medians over 15 rounds of about 2 ms of public calls each, weights cold."""
     sets = [arguments]
     if operator is ops.linear and arguments[1].nbytes >= 1 << 20:
         copies = COLD_BYTES // arguments[1].nbytes
@@ -77,43 +99,96 @@ def remeasure(operator: Any, arguments: Arguments, configs: list[Any]) -> list[f
             operator(*operands, config=config)
 
     quickest = min(wall_seconds(run, config, 2) / 2 for config in configs * 2)
-    calls = int(min(400, 2 + 3e-3 / quickest))
-    samples = [[wall_seconds(run, config, calls) for config in configs] for _ in range(21)]
+    calls = int(min(400, 2 + 2e-3 / quickest))
+    runs: list[Callable[[], None]] = [functools.partial(run, config, calls) for config in configs]
+    if in_graph:
+        runs = [captured(run, config, max(calls, len(sets))) for config in configs]
+    samples = [[wall_seconds(each) for each in runs] for _ in range(15)]
     return [statistics.median(row[i] / row[0] for row in samples) for i in range(len(configs))]
 
 
-def choice_rows() -> list[Row]:
+def explain_and_call(choices: list[Any], operator: Any, arguments: Arguments) -> None:
+    choices.append(ops.explain(operator, *arguments))
+    operator(*arguments)
+
+
+def choice_rows(in_graph: bool) -> list[Row]:
+    """The tuned call beside each slot's pin, which takes the slot's plain variant."""
     regrets, winners, losses = {}, [], []
     for label, operator, arguments in mixed_cases():
-        choice = ops.explain(operator, *arguments)
-        slots = list(choice.timings)
-        configs = [ops.Config(implementation_index=slot, strict=True) for slot in slots]
-        # A pin takes a slot's plain variant, so another variant is timed through the tuned call.
-        times = remeasure(operator, arguments, configs + [ops.Config()] * bool(choice.variant))
-        chosen = times[-1 if choice.variant else slots.index(choice.implementation_index)]
-        regrets[label] = chosen / min(times[: len(slots)]) - 1
+        choices = [ops.explain(operator, *arguments)]
+        if in_graph:
+            captured(explain_and_call, choices, operator, arguments)
+        choice = choices[-1]
+        timings = choice.device_timings if in_graph else choice.timings
+        configs = [ops.Config(implementation_index=slot, strict=True) for slot in timings]
+        *pinned, chosen = remeasure(operator, arguments, [*configs, ops.Config()], in_graph)
+        others = [
+            seconds
+            for slot, seconds in zip(timings, pinned, strict=True)
+            if choice.variant or slot != choice.implementation_index  # Else it is the same code.
+        ]
+        regrets[label] = chosen / min(chosen, *others, math.inf) - 1
         winners.append(choice.implementation_index)
         if regrets[label] > 0.05:
-            seen = ", ".join(
-                f"{slot}: {time * 1e6:.1f} us" for slot, time in choice.timings.items()
-            )
-            again = ", ".join(f"{time / chosen:.2f}" for time in times[: len(slots)])
+            seen = ", ".join(f"{slot}: {time * 1e6:.1f} us" for slot, time in timings.items())
+            again = ", ".join(f"{time / chosen:.2f}" for time in pinned)
             case = f"{label} in slot {choice.implementation_index} {choice.variant}"
             losses.append(Row(case, f"tuned at {seen}", f"now {again}", regrets[label]))
     worst = max(regrets, key=regrets.__getitem__)
     wins = ", ".join(f"slot {slot}: {winners.count(slot)}" for slot in sorted(set(winners)))
+    cases = f"{len(regrets)} {'replayed' if in_graph else 'eager'} cases"
 
     def share(limit: float) -> float:
         return sum(regret <= limit for regret in regrets.values()) / len(regrets)
 
     return [
-        Row(
-            f"share of {len(regrets)} cases within 5% of the best pin", wins, "", share(0.05), 0.95
-        ),
+        Row(f"share of {cases} within 5% of the best pin", wins, "", share(0.05), 0.97),
         Row("share within 2%", "", "", share(0.02), None, 0.99),
         Row("worst loss to the best pin", worst, "", regrets[worst], 0.15, None, True),
         *losses,
     ]
+
+
+def prompt_rows() -> list[Row]:
+    """The slowest first call of 24 causal prompt lengths, in a bucket that is tuned or is not."""
+    rows = []
+    for depth, mode in itertools.product((80, 96), ("online", "off")):
+        stalls = []
+        with ops.tuning.mode(mode):
+            for tokens in range(1000 - (mode == "off"), 600, -16):
+                q, k, v = randn(3, 1, tokens, 32, depth).transpose(2, 3)
+                stalls.append(
+                    wall_seconds(ops.scaled_dot_product_attention, q, k, v, None, 0, True)
+                )
+        case = f"a new prompt length, heads of {depth}, tuning {mode} (ms)"
+        usual = f"median {statistics.median(stalls[1:]) * 1e3:.2f}"
+        rows.append(Row(case, usual, "", max(stalls[1:]) * 1e3, 2, None, True))
+    return rows
+
+
+def unmeasured_rows() -> list[Row]:
+    """Causal varlen attention with 32 heads of 96, which slot 0 declines, with tuning off."""
+    rows = []
+    for lengths in ([4096] * 4, [1024] * 2, list(range(30, 800, 12))):
+        offsets = torch.tensor([0, *itertools.accumulate(lengths)], device=DEVICE).int()
+        given, most = (*randn(3, sum(lengths), 32, 96), offsets, offsets), max(lengths)
+        flash = torch.ops.aten._flash_attention_forward
+        calls = (
+            functools.partial(
+                ops.flash_attn_varlen_func, *given, None, None, most, most, causal=True
+            ),
+            functools.partial(flash, *given, most, most, 0.0, True, False),
+        )
+        with ops.tuning.mode("off"):
+            samples = [
+                [wall_seconds(lambda run: [run() for _ in range(10)], call) / 10 for call in calls]
+                for _ in range(7)
+            ]
+        ours, theirs = (statistics.median(column) * 1e6 for column in zip(*samples, strict=True))
+        case = f"unmeasured varlen, {len(lengths)} of up to {most}, time over torch's flash"
+        rows.append(Row(case, f"{ours:.0f} us", f"{theirs:.0f} us", ours / theirs, 1.5, None, True))
+    return rows
 
 
 def cost_rows(folder: Path) -> list[Row]:
@@ -187,7 +262,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         use_file(folder / "mixed.json")
-        rows = choice_rows()
+        rows = choice_rows(in_graph=False)
+        if not ON_CPU:
+            rows += choice_rows(in_graph=True) + prompt_rows() + unmeasured_rows()
         ops.tuning.flush()
         again = subprocess.check_output([sys.executable, __file__, DEVICE, "--count-tunings"])
         rows.append(Row("tunings in a second process", "", "", int(again), 0, None, True))

@@ -42,6 +42,7 @@ Dispatcher::Dispatcher(py::handle declaration)
     parameter_names_.push_back(parameter.attr("name").cast<std::string>());
     if (IsTrue(parameter.attr("is_keyed"))) keyed_values_ |= 1u << index;
     if (IsTrue(parameter.attr("in_place"))) in_place_inputs_ |= 1u << index;
+    if (IsTrue(parameter.attr("is_paged"))) paged_caches_ |= 1u << index;
     if (IsTrue(parameter.attr("is_output")) &&
         !declaration.attr("autocast").is_none()) {
       autocast_output_ = index;
@@ -117,6 +118,13 @@ py::object Dispatcher::CallBelowTorch(py::handle self,
     const Range<kProfiled> range(range_id_);
     Frame frame = InRange<kProfiled>(kTensorConversionRange,
                                      [&] { return Frame(arguments); });
+    if (frame.AnyTensor(
+            [](int, PyObject* tensor, const InfiniOpsTensor& layout) {
+              return !TorchBridge::Get().HasMemory(tensor, layout,
+                                                   SpanBytes(layout));
+            })) {
+      self.attr("_check_memory")(arguments);
+    }
     return Dispatch<kProfiled>(self, frame, {Py_None, Py_None, config.ptr()});
   };
   const py::object result =
@@ -147,11 +155,11 @@ py::object Dispatcher::Dispatch(py::handle self, Frame& frame,
       plan = Build(self, key, controls);
     }
     const Plan::Scope scope(*plan, controls.stream);
-    if (cached && !plan->GuardsHold()) {
+    if (cached && !plan->GuardsHold(scope)) {
       cache_.Erase(key);
       continue;
     }
-    CheckOverlaps(frame, plan->written());
+    CheckOverlaps(self, frame, plan->written());
     if (!plan->runs_in_torch()) MarkWritten(frame, plan->written());
     plan->AllocateOutputs(frame);
     InRange<kProfiled>(kSubmitRange, [&] { plan->Run(frame, scope.stream()); });
@@ -195,32 +203,51 @@ py::object Dispatcher::Dispatch(py::handle self, Frame& frame,
 }
 
 [[gnu::always_inline]] inline void Dispatcher::CheckOverlaps(
-    Frame& frame, uint32_t written) const {
+    py::handle self, Frame& frame, uint32_t written) const {
   while (written != 0) {
     const int output = TakeLowest(written);
     if (frame.kinds[output] != Kind::kTensor) continue;
     const InfiniOpsTensor& target = *frame.values[output].as.tensor;
     frame.AnyTensor([&](int other, PyObject*, const InfiniOpsTensor& layout) {
-      if (other == output) return false;
-      const Overlap overlap = OverlapOf(target, layout);
-      if (overlap == Overlap::kNone) return false;
-      const bool in_place = in_place_inputs_ >> other & 1;
-      if (overlap == Overlap::kIdentical && in_place) {
-        // Torch takes views that differ in a dimension of size 1 for a partial
-        // overlap, so Python implementations get the output itself.
-        if (layout.dtype.code == target.dtype.code) {
-          frame.objects[other] = frame.objects[output];
-        }
-        return false;
-      }
-      const std::string input = "`" + parameter_names_[other] + "`";
-      Raise(
-          "ArgumentValueError", name_,
-          "`" + parameter_names_[output] + "` overlaps " + input +
-              " in memory; pass a separate tensor" +
-              (in_place ? ", or exactly " + input + " to work in place" : ""));
+      const int64_t distance = Distance(target, layout);
+      const bool is_far = distance >= frame.spans[output] ||
+                          (frame.kinds[other] == Kind::kTensor &&
+                           -distance >= frame.spans[other]);
+      if (!is_far && other != output)
+        CheckOverlap(self, frame, output, other, layout);
+      return false;
     });
   }
+}
+
+[[gnu::noinline]] void Dispatcher::CheckOverlap(
+    py::handle self, Frame& frame, int output, int other,
+    const InfiniOpsTensor& layout) const {
+  const InfiniOpsTensor& target = *frame.values[output].as.tensor;
+  if (paged_caches_ >> output & paged_caches_ >> other & 1) {
+    if (const int64_t shift = ShiftInPages(target, layout)) {
+      // Only the host's tables can be read without waiting.
+      if (target.device_type == kDlpackHost && output < other)
+        self.attr("_require_own_pages")(frame.AsTuple(), shift);
+      return;
+    }
+  }
+  const Overlap overlap = OverlapOf(target, layout);
+  if (overlap == Overlap::kNone) return;
+  const bool in_place = in_place_inputs_ >> other & 1;
+  if (overlap == Overlap::kIdentical && in_place) {
+    // Torch takes views that differ in a dimension of size 1 for a partial
+    // overlap, so Python implementations get the output itself.
+    if (layout.dtype.code == target.dtype.code) {
+      frame.objects[other] = frame.objects[output];
+    }
+    return;
+  }
+  const std::string input = "`" + parameter_names_[other] + "`";
+  Raise("ArgumentValueError", name_,
+        "`" + parameter_names_[output] + "` overlaps " + input +
+            " in memory; pass a separate tensor" +
+            (in_place ? ", or exactly " + input + " to work in place" : ""));
 }
 
 [[gnu::always_inline]] inline void Dispatcher::MarkWritten(

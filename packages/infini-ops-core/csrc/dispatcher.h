@@ -42,7 +42,9 @@ class Dispatcher {
                               const Controls& controls);
   KeySource KeyOf(py::handle self, const Frame& frame,
                   const Controls& controls);
-  void CheckOverlaps(Frame& frame, uint32_t written) const;
+  void CheckOverlaps(py::handle self, Frame& frame, uint32_t written) const;
+  void CheckOverlap(py::handle self, Frame& frame, int output, int other,
+                    const InfiniOpsTensor& layout) const;
   void MarkWritten(const Frame& frame, uint32_t written) const;
 
   std::string name_;
@@ -51,6 +53,7 @@ class Dispatcher {
   std::vector<std::string> parameter_names_;
   uint32_t keyed_values_ = 0;
   uint32_t in_place_inputs_ = 0;
+  uint32_t paged_caches_ = 0;
   int autocast_output_ = -1;  // Autocast applies where this one is omitted.
   ConfigTokens config_tokens_;
   Binder binder_;

@@ -35,6 +35,20 @@ bool Frame::Read(Admit admit) {
   return true;
 }
 
+[[gnu::always_inline]] inline bool Frame::ReadTensor(PyObject* object,
+                                                     InfiniOpsTensor& layout,
+                                                     int64_t& span,
+                                                     Admit admit) {
+  const TorchBridge& torch = TorchBridge::Get();
+  const bool takes_any = admit == Admit::kAnyTensor;
+  if (!(takes_any ? torch.IsTensor(object) : torch.IsPlainTensor(object)) ||
+      !torch.Read(object, layout, dimensions_, /*allow_hidden=*/takes_any)) {
+    return false;
+  }
+  span = SpanBytes(layout);
+  return takes_any || torch.HasMemory(object, layout, span);
+}
+
 bool Frame::ReadAt(int index, Admit admit) {
   PyObject* object = objects[index];
   InfiniOpsValue& value = values[index];
@@ -42,6 +56,7 @@ bool Frame::ReadAt(int index, Admit admit) {
     kinds[index] = kind;
     value.kind = c_kind;
     value.count = tensors;
+    if (tensors > 0) with_tensors_ |= 1u << index;
   };
   value.as.integer = 0;
   if (object == Py_None) {
@@ -59,7 +74,7 @@ bool Frame::ReadAt(int index, Admit admit) {
   } else if (TorchBridge::Get().IsTensor(object)) {
     value.as.tensor = &layouts_[index];
     set(Kind::kTensor, INFINI_OPS_VALUE_TENSOR, 1);
-    return ReadTensor(object, layouts_[index], admit);
+    return ReadTensor(object, layouts_[index], spans[index], admit);
   } else if (PyList_Check(object) || PyTuple_Check(object)) {
     // A snapshot: another thread may change the list.
     if (!PyTuple_Check(object)) {
@@ -75,7 +90,8 @@ bool Frame::ReadAt(int index, Admit admit) {
     value.as.tensor = layouts;
     set(Kind::kTensorList, INFINI_OPS_VALUE_TENSOR_LIST, size);
     for (int i = 0; i < size; ++i) {
-      if (!ReadTensor(PyTuple_GET_ITEM(object, i), layouts[i], admit)) {
+      if (!ReadTensor(PyTuple_GET_ITEM(object, i), layouts[i], spans[index],
+                      admit)) {
         return false;
       }
     }
@@ -90,16 +106,6 @@ bool Frame::ReadAt(int index, Admit admit) {
     set(Kind::kSingleton, INFINI_OPS_VALUE_NONE);
   }
   return true;
-}
-
-bool Frame::ReadTensor(PyObject* object, InfiniOpsTensor& layout, Admit admit) {
-  const TorchBridge& torch = TorchBridge::Get();
-  if (admit == Admit::kAnyTensor) {
-    return torch.IsTensor(object) &&
-           torch.Read(object, layout, dimensions_, /*allow_hidden=*/true);
-  }
-  return torch.IsPlainTensor(object) &&
-         torch.Read(object, layout, dimensions_) && !LacksMemory(layout);
 }
 
 py::tuple Frame::AsTuple() const {

@@ -40,6 +40,20 @@ inline bool IsEmpty(const InfiniOpsTensor& tensor) {
   return false;
 }
 
+inline int64_t ElementBytes(const InfiniOpsTensor& tensor) {
+  return (tensor.dtype.bits * tensor.dtype.lanes + 7) / 8;
+}
+
+// From the first byte to just past the last; 0 if there are no elements.
+inline int64_t SpanBytes(const InfiniOpsTensor& tensor, int first_dim = 0) {
+  int64_t last = 0;
+  for (int i = first_dim; i < tensor.ndim; ++i) {
+    if (tensor.shape[i] == 0) return 0;
+    last += (tensor.shape[i] - 1) * tensor.strides[i];
+  }
+  return (last + 1) * ElementBytes(tensor);
+}
+
 // Fake and zero tensors, and devices that hide their memory.
 inline bool LacksMemory(const InfiniOpsTensor& tensor) {
   return tensor.data == nullptr && !IsEmpty(tensor);
@@ -66,12 +80,16 @@ class Frame {
   // Whether `predicate(parameter, object, layout)` holds for some tensor.
   template <typename Predicate>
   bool AnyTensor(Predicate predicate) const {
-    for (int i = 0; i < count; ++i) {
+    for (uint32_t left = with_tensors_; left != 0; left &= left - 1) {
+      const int i = __builtin_ctz(left);
+      if (kinds[i] == Kind::kTensor) {
+        if (predicate(i, objects[i], layouts_[i])) return true;
+        continue;
+      }
       for (int k = 0; k < values[i].count; ++k) {
-        PyObject* object = kinds[i] == Kind::kTensor
-                               ? objects[i]
-                               : PyTuple_GET_ITEM(objects[i], k);
-        if (predicate(i, object, values[i].as.tensor[k])) return true;
+        if (predicate(i, PyTuple_GET_ITEM(objects[i], k),
+                      values[i].as.tensor[k]))
+          return true;
       }
     }
     return false;
@@ -81,10 +99,13 @@ class Frame {
   PyObject* objects[kMaxParameters];
   Kind kinds[kMaxParameters];
   InfiniOpsValue values[kMaxParameters];  // `count` is the number of tensors.
+  int64_t spans[kMaxParameters];          // In bytes, of each `kTensor`.
 
  private:
-  bool ReadTensor(PyObject* object, InfiniOpsTensor& layout, Admit admit);
+  bool ReadTensor(PyObject* object, InfiniOpsTensor& layout, int64_t& span,
+                  Admit admit);
 
+  uint32_t with_tensors_ = 0;  // A bit for each parameter.
   InfiniOpsTensor layouts_[kMaxParameters];
   std::vector<std::unique_ptr<InfiniOpsTensor[]>> list_layouts_;
   DimensionStorage dimensions_;

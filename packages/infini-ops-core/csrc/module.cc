@@ -1,5 +1,6 @@
 // The module `infini.ops._native`, and the Python type of an operator.
 
+#include <signal.h>
 #include <unistd.h>
 
 #include <cstddef>
@@ -157,6 +158,18 @@ py::bytes Variables(std::string_view prefix) {
   return found;
 }
 
+// Replaces Python's handler alone. `signal.signal` would also drop the flags
+// that an event loop set, and any C handler that was installed since.
+void SwapSignalHandler(int number, py::handle handler) {
+  const py::object replace = py::module_::import("_signal").attr("signal");
+  struct sigaction kept;
+  sigaction(number, nullptr, &kept);
+  const py::object old = py::reinterpret_steal<py::object>(
+      PyObject_CallFunction(replace.ptr(), "iO", number, handler.ptr()));
+  sigaction(number, &kept, nullptr);
+  if (!old) throw py::error_already_set();
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
@@ -196,6 +209,7 @@ PYBIND11_MODULE(_native, module) {
     const char* value = std::getenv(name);
     return Checked(PyUnicode_DecodeFSDefault(value ? value : ""));
   });
+  module.def("swap_signal_handler", SwapSignalHandler);
   module.def("variables", Variables);
   module.attr("ALIGNMENT") = INFINI_OPS_MAX_ALIGNMENT;
   module.def("overlap", WorstOverlap);

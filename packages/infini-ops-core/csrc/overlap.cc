@@ -63,20 +63,6 @@ class BoundedSum {
   int64_t budget_ = 1 << 20;
 };
 
-int64_t ElementBytes(const InfiniOpsTensor& tensor) {
-  return (tensor.dtype.bits * tensor.dtype.lanes + 7) / 8;
-}
-
-// From the first byte to just past the last; 0 if there are no elements.
-int64_t SpanBytes(const InfiniOpsTensor& tensor) {
-  int64_t last = 0;
-  for (int i = 0; i < tensor.ndim; ++i) {
-    if (tensor.shape[i] == 0) return 0;
-    last += (tensor.shape[i] - 1) * tensor.strides[i];
-  }
-  return (last + 1) * ElementBytes(tensor);
-}
-
 // Dimensions of one element do not count, wherever they are.
 bool SameLayout(const InfiniOpsTensor& a, const InfiniOpsTensor& b) {
   for (int i = 1; i <= std::max(a.ndim, b.ndim); ++i) {
@@ -93,8 +79,7 @@ bool SameLayout(const InfiniOpsTensor& a, const InfiniOpsTensor& b) {
 }  // namespace
 
 Overlap OverlapOf(const InfiniOpsTensor& a, const InfiniOpsTensor& b) {
-  const int64_t distance =
-      reinterpret_cast<intptr_t>(b.data) - reinterpret_cast<intptr_t>(a.data);
+  const int64_t distance = Distance(a, b);
   const int64_t a_span = SpanBytes(a), b_span = SpanBytes(b);
   if (distance >= a_span || -distance >= b_span || a_span == 0 || b_span == 0 ||
       a.data == nullptr || a.device_type != b.device_type ||
@@ -113,6 +98,14 @@ Overlap OverlapOf(const InfiniOpsTensor& a, const InfiniOpsTensor& b) {
   }
   return sum.Reaches(distance + b_span - 1) ? Overlap::kPartial
                                             : Overlap::kNone;
+}
+
+int64_t ShiftInPages(const InfiniOpsTensor& a, const InfiniOpsTensor& b) {
+  if (a.ndim == 0 || a.ndim != b.ndim || !SameLayout(a, b)) return 0;
+  const int64_t step = a.strides[0] * ElementBytes(a);
+  const int64_t distance = Distance(a, b);
+  const bool has_pages = step > 0 && SpanBytes(a, /*first_dim=*/1) <= step;
+  return has_pages && distance % step == 0 ? distance / step : 0;
 }
 
 // Two indices first differ at some `dim`, by 1 or more. Each later dimension

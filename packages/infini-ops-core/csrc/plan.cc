@@ -13,7 +13,6 @@ enum Field : size_t {
   kPlacement,
   kOutputs,
   kGuards,
-  kGuardsReadStream,
   kRunsInTorch,
   kReleasesGil,
   kLabel,
@@ -48,7 +47,8 @@ Placement::Placement(py::handle source)
       current_device(source.attr("current_device")),
       empty(source.attr("empty")),
       stream_handle(source.attr("stream_handle")),
-      use(source.attr("use")) {}
+      use(source.attr("use")),
+      is_capturing(source.attr("is_capturing")) {}
 
 py::object Placement::Contiguous(const py::sequence& sizes,
                                  py::handle dtype) const {
@@ -69,7 +69,6 @@ Plan::Plan(const py::args& fields)
       returned_(MaskOf(fields[kReturned])),
       trace_line_(fields[kTraceLine]),
       label_(fields[kLabel]),
-      guards_read_stream_(IsTrue(fields[kGuardsReadStream])),
       runs_in_torch_(IsTrue(fields[kRunsInTorch])),
       releases_gil_(IsTrue(fields[kReleasesGil])) {
   for (py::handle item : fields[kOutputs]) {
@@ -80,6 +79,7 @@ Plan::Plan(const py::args& fields)
   for (py::handle item : fields[kGuards]) {
     const auto guard = item.cast<py::tuple>();
     guards_.push_back({guard[0], guard[1]});
+    guards_read_stream_ |= guards_.back().probe.is(placement_->is_capturing);
   }
   SetRunner(fields[kRunner]);
 }
@@ -108,8 +108,7 @@ void Plan::SetRunner(py::handle runner) {
     workspace_strides_ = py::make_tuple(1);
     workspace_dtype_ = py::module_::import("torch").attr("uint8");
   }
-  const bool uses_both =
-      workspace_shape_ || !outputs_.empty() || guards_read_stream_;
+  const bool uses_both = workspace_shape_ || !outputs_.empty();
   // Compiled kernels and torch's own switch to the tensors' device themselves.
   uses_current_device_ = uses_both || (function_ && !runs_in_torch_);
   uses_current_stream_ = uses_both || function_;
@@ -124,7 +123,7 @@ Plan::Scope::Scope(const Plan& plan, PyObject* requested_stream) {
     }
     stream_ = AsPointer(requested);
   }
-  bool elsewhere = false;
+  bool elsewhere = false, asks_torch = plan.guards_read_stream_;
   if (!placement.current_stream.is_none()) {
     const auto current = [&] {
       void* stream = nullptr;
@@ -133,13 +132,17 @@ Plan::Scope::Scope(const Plan& plan, PyObject* requested_stream) {
                  ? stream
                  : AsPointer(Invoke(placement.current_stream, placement.index));
     };
-    if (!requested.is_none()) {
-      elsewhere = plan.uses_current_stream_ && stream_ != current();
-    } else if (plan.kernel_) {
+    if (requested.is_none() && (plan.kernel_ || asks_torch))
       stream_ = current();
-    }
+    // CUDA's default stream cannot be captured, which saves asking.
+    if (asks_torch && stream_ == nullptr &&
+        placement.device_type == kDlpackCuda)
+      asks_torch = may_be_capturing_ = false;
+    elsewhere = !requested.is_none() &&
+                (plan.uses_current_stream_ || asks_torch) &&
+                stream_ != current();
   }
-  if (plan.uses_current_device_ && !elsewhere &&
+  if ((plan.uses_current_device_ || asks_torch) && !elsewhere &&
       !placement.current_device.is_none()) {
     elsewhere = !Equal(Invoke(placement.current_device), placement.index);
   }
@@ -154,9 +157,13 @@ Plan::Scope::~Scope() {
   if (entered_) LeaveContext(entered_);
 }
 
-bool Plan::GuardsHold() const {
+bool Plan::GuardsHold(const Scope& scope) const {
   for (const Guard& guard : guards_) {
-    if (!Equal(Invoke(guard.probe), guard.expected)) return false;
+    const bool holds =
+        !scope.may_be_capturing() && guard.probe.is(placement_->is_capturing)
+            ? guard.expected.ptr() == Py_False
+            : Equal(Invoke(guard.probe), guard.expected);
+    if (!holds) return false;
   }
   return true;
 }

@@ -21,6 +21,7 @@ struct Placement {
 
   int32_t device_type, device_id;
   py::object index, current_stream, current_device, empty, stream_handle, use;
+  py::object is_capturing;
 };
 
 class Plan {
@@ -46,14 +47,16 @@ class Plan {
     Scope(const Plan& plan, PyObject* requested_stream);
     ~Scope();
     void* stream() const { return stream_; }
+    bool may_be_capturing() const { return may_be_capturing_; }
 
    private:
     void* stream_ = nullptr;
+    bool may_be_capturing_ = true;
     py::object entered_;
   };
 
   // False once a global switch has left the value that the plan was built for.
-  bool GuardsHold() const;
+  bool GuardsHold(const Scope& scope) const;
 
   void AllocateOutputs(Frame& frame) const;
   void Run(const Frame& frame, void* stream) const;
@@ -82,7 +85,7 @@ class Plan {
   PooledVector<Guard> guards_;
   py::object workspace_shape_, workspace_strides_, workspace_dtype_;
   py::object trace_line_, label_;
-  bool guards_read_stream_, runs_in_torch_, releases_gil_;
+  bool guards_read_stream_ = false, runs_in_torch_, releases_gil_;
   bool uses_current_stream_, uses_current_device_;
 };
 

@@ -1,6 +1,7 @@
 #include "plan_cache.h"
 
 #include <algorithm>
+#include <cstddef>
 #include <utility>
 
 #include "layout_class.h"
@@ -29,6 +30,10 @@ int64_t AlignmentClass(const void* data) {
                          INFINI_OPS_MAX_ALIGNMENT);
 }
 
+int64_t WordAt(const InfiniOpsTensor& tensor, size_t offset) {
+  return TorchSymbols::FieldOf<int64_t>(&tensor, offset);
+}
+
 // All that the shared checks and the tuner read from sizes and strides.
 int64_t LayoutFamily(const InfiniOpsTensor& tensor) {
   const LayoutClass layout(tensor);
@@ -52,11 +57,11 @@ bool VisitKey(const KeySource& source, Take take) {
     }
     for (int k = 0; k < value.count; ++k) {
       const InfiniOpsTensor& tensor = value.as.tensor[k];
-      if (!take(int64_t{tensor.ndim} << 40 | AlignmentClass(tensor.data) << 32 |
-                int64_t{tensor.dtype.lanes} << 16 | tensor.dtype.bits << 8 |
-                tensor.dtype.code) ||
-          !take(int64_t{tensor.device_type} << 32 |
-                static_cast<uint32_t>(tensor.device_id))) {
+      // The rank and the dtype, then the device's type and index. No rank
+      // reaches the byte that takes the alignment.
+      if (!take(WordAt(tensor, offsetof(InfiniOpsTensor, ndim)) |
+                AlignmentClass(tensor.data) << 24) ||
+          !take(WordAt(tensor, offsetof(InfiniOpsTensor, device_type)))) {
         return false;
       }
       if (!kExact && !take(LayoutFamily(tensor))) return false;

@@ -65,7 +65,8 @@ TorchBridge::TorchBridge(py::handle source)
       push_function_mode_(source.attr("push_function_mode")),
       default_device_mode_(source.attr("DeviceContext")),
       dtype_codes_(source.attr("dtype_codes")),
-      device_codes_(source.attr("device_codes")) {
+      device_codes_(source.attr("device_codes")),
+      bytes_from_start_(source.attr("bytes_from_start")) {
   for (py::handle probe : source.attr("interception_probes")) {
     interception_probes_.push_back(py::reinterpret_borrow<py::object>(probe));
   }
@@ -95,22 +96,11 @@ bool TorchBridge::ReadDlpack(PyObject* tensor, InfiniOpsTensor& layout) const {
   return true;
 }
 
-bool TorchBridge::Read(PyObject* tensor, InfiniOpsTensor& layout,
-                       DimensionStorage& storage, bool allow_hidden) const {
-  // DLPack also fails for some of torch's devices.
-  if (ReadDlpack(tensor, layout)) return true;
-  try {
-    ReadAttributes(tensor, layout, storage, allow_hidden);
-    return true;
-  } catch (py::error_already_set& error) {
-    if (!error.matches(PyExc_Exception)) throw;
-    return false;
-  }
-}
-
-void TorchBridge::ReadAttributes(py::handle tensor, InfiniOpsTensor& layout,
-                                 DimensionStorage& storage,
-                                 bool allow_hidden) const {
+[[gnu::noinline]] bool TorchBridge::ReadAttributes(py::handle tensor,
+                                                   InfiniOpsTensor& layout,
+                                                   DimensionStorage& storage,
+                                                   bool allow_hidden) const
+    try {
   static PyObject* const kShape = Intern("shape");
   static PyObject* const kStride = Intern("stride");
   static PyObject* const kDataPtr = Intern("data_ptr");
@@ -146,12 +136,15 @@ void TorchBridge::ReadAttributes(py::handle tensor, InfiniOpsTensor& layout,
             dimensions,
             dimensions + ndim,
             0};
+  return true;
+} catch (py::error_already_set& error) {
+  if (!error.matches(PyExc_Exception)) throw;
+  return false;
 }
 
 bool TorchBridge::CurrentStream(int32_t device_type, int32_t device_id,
                                 void*& stream) const {
   // For devices of other types torch may answer null, whatever is current.
-  constexpr int32_t kDlpackCuda = 2;
   if (exchange_ == nullptr || device_type != kDlpackCuda) return false;
   if (exchange_->current_stream(device_type, device_id, &stream) != 0) {
     throw py::error_already_set();

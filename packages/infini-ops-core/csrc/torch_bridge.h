@@ -19,6 +19,8 @@ namespace infini_ops {
 
 struct DlpackExchangeApi;
 
+inline constexpr int32_t kDlpackHost = 1, kDlpackCuda = 2;
+
 // Holds the shapes and strides that the attribute route copies out.
 using DimensionStorage = std::vector<std::unique_ptr<int64_t[]>>;
 
@@ -43,7 +45,22 @@ class TorchBridge {
   // False for tensors with no strided memory, such as sparse ones. With
   // `allow_hidden`, one that has strides but no storage reads as null data.
   bool Read(PyObject* tensor, InfiniOpsTensor& layout,
-            DimensionStorage& storage, bool allow_hidden = false) const;
+            DimensionStorage& storage, bool allow_hidden = false) const {
+    // DLPack also fails for some of torch's devices.
+    return ReadDlpack(tensor, layout) ||
+           ReadAttributes(tensor, layout, storage, allow_hidden);
+  }
+
+  // Whether `bytes` from its first element are all there. They are not in fake
+  // tensors, or once the storage has been freed or shrunk, as FSDP does.
+  bool HasMemory(PyObject* tensor, const InfiniOpsTensor& layout,
+                 int64_t bytes) const {
+    if (bytes == 0) return true;
+    const char* data = static_cast<const char*>(layout.data);
+    if (symbols_) return symbols_->StorageReaches(tensor, data + bytes);
+    const py::object room = Invoke(bytes_from_start_, tensor);
+    return data != nullptr && !room.is_none() && bytes <= room.cast<int64_t>();
+  }
 
   // False where DLPack does not know the device's streams.
   bool CurrentStream(int32_t device_type, int32_t device_id,
@@ -99,7 +116,7 @@ class TorchBridge {
  private:
   explicit TorchBridge(py::handle source);
   bool ReadDlpack(PyObject* tensor, InfiniOpsTensor& layout) const;
-  void ReadAttributes(py::handle tensor, InfiniOpsTensor& layout,
+  bool ReadAttributes(py::handle tensor, InfiniOpsTensor& layout,
                       DimensionStorage& storage, bool allow_hidden) const;
 
   inline static TorchBridge* instance_ = nullptr;
@@ -118,6 +135,7 @@ class TorchBridge {
   bool increment_takes_tuple_;
   py::object function_mode_count_, pop_function_mode_, push_function_mode_;
   py::object default_device_mode_, dtype_codes_, device_codes_;
+  py::object bytes_from_start_;
 };
 
 }  // namespace infini_ops

@@ -7,21 +7,54 @@
 namespace infini_ops {
 namespace {
 
-// The offset differs between releases, so it is found where every sample keeps
-// the address that it reports as `_cdata`.
-bool FindTensorOffset(const py::list& samples, TorchSymbols& symbols) {
-  const size_t end = Py_TYPE(py::object(samples[0]).ptr())->tp_basicsize;
-  for (size_t offset = sizeof(PyObject); offset + sizeof(void*) <= end;
-       offset += sizeof(void*)) {
-    symbols.tensor_offset = offset;
+// Of the start of a `TensorImpl` and a `StorageImpl`; both are larger.
+constexpr size_t kSearchedBytes = 64;
+
+// Offsets differ between releases, so a field is found where every sample keeps
+// the value that it reports. `describe` gives a sample's address and that
+// value.
+template <typename Describe>
+bool FindField(const py::list& samples, size_t end, size_t& offset,
+               Describe describe) {
+  for (offset = 0; offset + sizeof(void*) <= end; offset += sizeof(void*)) {
     bool agrees = true;
     for (py::handle sample : samples) {
-      agrees &= reinterpret_cast<uintptr_t>(symbols.Unwrap(sample.ptr())) ==
-                sample.attr("_cdata").cast<uintptr_t>();
+      const auto [address, value] = describe(sample);
+      agrees &= TorchSymbols::FieldOf<uintptr_t>(
+                    reinterpret_cast<const void*>(address), offset) == value;
     }
     if (agrees) return true;
   }
   return false;
+}
+
+bool FindFields(const py::list& samples, TorchSymbols& symbols) {
+  const auto address = [](py::handle object) {
+    return object.attr("_cdata").cast<uintptr_t>();
+  };
+  const auto of_storage = [&](const char* method) {
+    return [=](py::handle tensor) {
+      const py::object storage = tensor.attr("untyped_storage")();
+      return std::pair(address(storage),
+                       storage.attr(method)().cast<uintptr_t>());
+    };
+  };
+  return FindField(samples, Py_TYPE(py::object(samples[0]).ptr())->tp_basicsize,
+                   symbols.tensor_offset,
+                   [&](py::handle tensor) {
+                     return std::pair(reinterpret_cast<uintptr_t>(tensor.ptr()),
+                                      address(tensor));
+                   }) &&
+         FindField(samples, kSearchedBytes, symbols.storage_offset,
+                   [&](py::handle tensor) {
+                     return std::pair(
+                         address(tensor),
+                         address(tensor.attr("untyped_storage")()));
+                   }) &&
+         FindField(samples, kSearchedBytes, symbols.data_offset,
+                   of_storage("data_ptr")) &&
+         FindField(samples, kSearchedBytes, symbols.bytes_offset,
+                   of_storage("nbytes"));
 }
 
 }  // namespace
@@ -63,7 +96,7 @@ std::optional<TorchSymbols> TorchSymbols::Find(py::handle source) try {
       find(symbols.is_deterministic,
            "_ZNK2at7Context23deterministicAlgorithmsEv") &&
       find(global_context, "_ZN2at13globalContextEv") &&
-      FindTensorOffset(source.attr("sample_tensors")(), symbols);
+      FindFields(source.attr("sample_tensors")(), symbols);
   if (!complete) return std::nullopt;
   symbols.context = global_context();
   return symbols;

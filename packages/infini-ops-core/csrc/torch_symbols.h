@@ -9,6 +9,7 @@
 #define INFINI_OPS_TORCH_SYMBOLS_H_
 
 #include <cstdint>
+#include <cstring>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -30,8 +31,26 @@ struct TorchSymbols {
                                             tensor_offset);
   }
 
+  // Whether the tensor's storage has memory, and that reaches as far as `end`.
+  bool StorageReaches(PyObject* tensor, const char* end) const {
+    const char* storage = FieldOf<const char*>(Unwrap(tensor), storage_offset);
+    if (storage == nullptr) return false;
+    const char* data = FieldOf<const char*>(storage, data_offset);
+    return data != nullptr &&
+           end - data <= FieldOf<int64_t>(storage, bytes_offset);
+  }
+
+  template <typename T>
+  static T FieldOf(const void* object, size_t offset) {
+    T value;
+    std::memcpy(&value, static_cast<const char*>(object) + offset, sizeof(T));
+    return value;
+  }
+
   size_t tensor_offset;
-  const void* context;  // `at::globalContext()`.
+  size_t storage_offset;             // Within a `TensorImpl`.
+  size_t data_offset, bytes_offset;  // Within a `StorageImpl`.
+  const void* context;               // `at::globalContext()`.
   std::vector<uint16_t> intercepting_keys;
   std::vector<std::pair<int32_t, uint16_t>> autocast_keys;  // By device type.
 

@@ -216,9 +216,9 @@ def test_a_new_shape_runs_on_its_stream_and_enters_a_graph(selections):
         x.fill_(2)
     streamed = ops.linear(x[:50], weight, stream=stream)
     torch.cuda.synchronize()
-    with capture(graph):
+    assert len(selections) == 1
+    with capture(graph):  # This selects anew, if a graph is better off with another slot.
         captured = ops.linear(x[:41], weight)
     x.fill_(3)
     graph.replay()
     assert (streamed.unique().tolist(), captured.unique().tolist()) == ([256], [384])
-    assert len(selections) == 1

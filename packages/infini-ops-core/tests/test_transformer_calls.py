@@ -79,7 +79,7 @@ def test_window_size_is_part_of_the_plan():
     windows = [(0, 0), [1, 0], (numpy.int64(2), 0), (-1, -1), (0, 0)]
     results = [ops.flash_attn_with_kvcache(q, cache, cache, window_size=w).item() for w in windows]
     assert results == pytest.approx([3, 2.5, 2, 1.5, 3])
-    for bad in [(1,), (1, 2, 3), (), (1.0, 2), (q, q), 3, None]:
+    for bad in [(1,), (1, 2, 3), (), (1.0, 2), (q, q), 3]:
         with pytest.raises(TypeError, match="`window_size` must be a pair of integers"):
             ops.flash_attn_with_kvcache(q, cache, cache, window_size=bad)
     with pytest.raises(TypeError, match="`tensors` holds a int"):

@@ -34,7 +34,9 @@ def rival(name, index=21, after=lambda *arguments: None):
         run = pytorch._prepare(call, variant)
         return lambda *arguments: (run(*arguments), after(*arguments))
 
-    return Implementation(name, index, prepare=prepare)
+    return Implementation(
+        name, index, prepare=prepare, schema_version=DECLARATIONS[name].schema_version
+    )
 
 
 @each_operator

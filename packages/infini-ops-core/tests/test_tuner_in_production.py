@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 import infini.ops as ops
 from infini.ops.plugin import Implementation
 from infini.ops.plugin._registry import REGISTRY
-from infini.ops.tuning import _manager
+from infini.ops.tuning import _manager, _race
 from infini.ops.tuning._queries import describe_call
-from infini.ops.tuning._race import race
 from infini.ops.tuning._signature import signature
 from infini.ops.tuning._tuner import memory_needed
 from support import DEVICES, run_python
@@ -97,6 +96,12 @@ def test_another_thread_count_is_tuned_anew(install):
 
 def samplers(**samples):
     return {name: itertools.cycle(times).__next__ for name, times in samples.items()}
+
+
+def race(samplers, favourite):
+    """By one measure."""
+    (ranking,) = _race.race({name: lambda s=s: (s(),) for name, s in samplers.items()}, favourite)
+    return ranking
 
 
 def test_the_default_stays_within_noise():
@@ -237,7 +242,7 @@ def test_past_the_memory_budget_the_default_serves(install, monkeypatch):
     monkeypatch.setattr(_manager, "MEMORY_BUDGET", 1 << 20)
     buffer = torch.ones(1 << 20)
     assert ops.explain(ops.add, buffer, 1).source == "default"
-    assert ops.explain(ops.add, buffer[:: 1 << 16], 1).source == "default"  # Few, but far apart.
+    assert ops.explain(ops.add, buffer[::8], 1).source == "default"  # It counts the gaps.
     assert ops.explain(ops.add, buffer[:16], 1).source == "tuned"
 
 

@@ -29,13 +29,14 @@ X = torch.ones(4)
 
 names = st.text(max_size=4) | st.sampled_from(['"[{', "\\", '\\"]'])
 times = st.floats(0, 2e9) | st.sampled_from([1.0, 2.0])
-outcomes = st.lists(st.builds(Outcome, names, names, names, st.none() | times, names), max_size=3)
+seconds = st.none() | times
+outcomes = st.lists(st.builds(Outcome, names, names, names, seconds, names, seconds), max_size=3)
 environments = st.dictionaries(st.sampled_from("ab"), st.sampled_from("xy")).map(
     lambda facts: tuple(sorted(facts.items()))
 )
 entry_sets = st.dictionaries(
     st.builds(Key, environments, st.sampled_from(["add", "mm"]), st.just("s") | names),
-    st.builds(Entry, times, outcomes.map(tuple), outcomes.map(tuple)),
+    st.builds(Entry, times, *[outcomes.map(tuple)] * 2, st.booleans(), outcomes.map(tuple)),
     max_size=6,
 )
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -311,5 +312,39 @@ def test_sixteen_processes_share_a_file_and_one_is_killed_while_writing(tuning_p
     widths = {
         int(key.signature.split()[1].removeprefix("width=")) for key in _file.read(tuning_path)
     }
-    assert widths == {1, 2, 9901} | {100 * w + n + 1 for w in range(1, 16) for n in range(6)}
+    assert widths == {1, 2, 3, 9901} | {100 * w + n + 1 for w in range(1, 16) for n in range(6)}
     assert list(tuning_path.parent.glob("*.tmp")) == []
+
+
+def test_sixteen_processes_flush_to_a_large_file_at_once(tuning_path):
+    keys = (Key((("device", "other"),), "add", f"shape={n}") for n in range(50_000))
+    entry = Entry(1.7e9, (Outcome("vendor", "kernels", "variant", 1e-5),) * 3)
+    tuning_path.write_bytes(_format.dumps(dict.fromkeys(keys, entry))[0])
+    code = """
+    import multiprocessing, torch, infini.ops as ops
+
+    def work(number):
+        ops.tuning.record(ops.add, torch.ones(1 << number), 1, implementation_index=8)
+        barrier.wait()
+        ops.tuning.flush()
+
+    ops.tuning.lookup(ops.add, torch.ones(1), 1)
+    context = multiprocessing.get_context("fork")
+    barrier = context.Barrier(16)
+    workers = [context.Process(target=work, args=(number,)) for number in range(16)]
+    [worker.start() for worker in workers], [worker.join() for worker in workers]
+    """
+    assert "infini-ops" not in run_python(code, CUDA_VISIBLE_DEVICES="").stderr
+    assert (len(_file.read(tuning_path)), _file.queued(tuning_path)) == (50_016, [])
+
+
+def test_results_that_time_out_wait_for_the_next_writer(tuning_path):
+    code = """
+    import torch, infini.ops as ops
+    ops.tuning._file.LOCK_TIMEOUT = 0.1
+    ops.add(torch.ones(4), 1)
+    """
+    with _file.locked(tuning_path):
+        assert "cannot be written" in run_python(code).stderr
+    ops.mul(torch.ones(4), 1), ops.tuning.flush()
+    assert sorted(key.operator for key in _file.read(tuning_path)) == ["add", "mul"]

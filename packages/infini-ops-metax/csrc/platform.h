@@ -37,8 +37,8 @@ __device__ inline uint32_t FromFirstLane(uint32_t word) {
 }
 
 // No kernel starts before the last has ended.
-__device__ inline void WaitForPreviousKernel() {}
-__device__ inline void LetNextKernelStart() {}
+__device__ inline void FollowPreviousKernel() {}
+__device__ inline int64_t Settled(int64_t value) { return value; }
 
 inline void Check(mcError_t result, const char* action) {
   if (result == mcSuccess) return;

@@ -291,8 +291,7 @@ __global__ void __launch_bounds__(256, 1)
   const AttentionProblem& p = a.problem;
   const int64_t first = int64_t{blockIdx.x} * a.splits;
   const int token = blockIdx.x / p.heads;
-  LetNextKernelStart();
-  WaitForPreviousKernel();
+  FollowPreviousKernel();
   Mass total{kLowest, 0};
   float sum = 0;
   for (int split = 0; split < a.splits; split += kInFlight) {

@@ -3,6 +3,7 @@
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
 
+#include <atomic>
 #include <limits>
 #include <map>
 #include <mutex>
@@ -38,16 +39,18 @@ struct Driver {
   INFINI_OPS_DRIVER_FUNCTION(launch, cuLaunchKernel);
   INFINI_OPS_DRIVER_FUNCTION(launch_with_attributes, cuLaunchKernelEx);
   INFINI_OPS_DRIVER_FUNCTION(set_words, cuMemsetD32Async);
-  INFINI_OPS_DRIVER_FUNCTION(load_module, cuModuleLoadData);
-  INFINI_OPS_DRIVER_FUNCTION(unload_module, cuModuleUnload);
-  INFINI_OPS_DRIVER_FUNCTION(find_function, cuModuleGetFunction);
-  INFINI_OPS_DRIVER_FUNCTION(function_attribute, cuFuncGetAttribute);
-  INFINI_OPS_DRIVER_FUNCTION(set_function_attribute, cuFuncSetAttribute);
+  INFINI_OPS_DRIVER_FUNCTION(current_device, cuCtxGetDevice);
+  INFINI_OPS_DRIVER_FUNCTION(load_library, cuLibraryLoadData);
+  INFINI_OPS_DRIVER_FUNCTION(unload_library, cuLibraryUnload);
+  INFINI_OPS_DRIVER_FUNCTION(find_kernel, cuLibraryGetKernel);
+  INFINI_OPS_DRIVER_FUNCTION(find_function, cuKernelGetFunction);
+  INFINI_OPS_DRIVER_FUNCTION(kernel_attribute, cuKernelGetAttribute);
+  INFINI_OPS_DRIVER_FUNCTION(set_kernel_attribute, cuKernelSetAttribute);
   INFINI_OPS_DRIVER_FUNCTION(device_attribute, cuDeviceGetAttribute);
-  // `cuFuncGetParamInfo` came with CUDA 12.4, so it may be null.
-  using ParameterInfo = CUresult (*)(CUfunction, size_t, size_t*, size_t*);
+  // `cuKernelGetParamInfo` came with CUDA 12.4, so it may be null.
+  using ParameterInfo = CUresult (*)(CUkernel, size_t, size_t*, size_t*);
   ParameterInfo parameter_info =
-      reinterpret_cast<ParameterInfo>(dlsym(library, "cuFuncGetParamInfo"));
+      reinterpret_cast<ParameterInfo>(dlsym(library, "cuKernelGetParamInfo"));
 };
 
 const Driver& GetDriver() {
@@ -72,25 +75,34 @@ int Attribute(int device_id, CUdevice_attribute attribute) {
   return value;
 }
 
-int Attribute(CUfunction function, CUfunction_attribute attribute) {
-  int value;
-  Check(GetDriver().function_attribute(&value, attribute, function),
-        "query the kernel");
-  return value;
+CUdevice CurrentDevice() {
+  CUdevice device;
+  Check(GetDriver().current_device(&device), "find the current device");
+  return device;
 }
 
-void ReserveSharedMemory(CUfunction function, int bytes) {
-  Check(GetDriver().set_function_attribute(
-            function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes),
-        "reserve shared memory");
+CUcontext PrimaryContext(CUdevice device) {
+  static std::mutex mutex;
+  static auto& contexts = *new std::map<CUdevice, CUcontext>;
+  std::lock_guard<std::mutex> lock(mutex);
+  CUcontext& context = contexts[device];
+  if (context == nullptr)
+    Check(GetDriver().retain_context(&context, device), "open the device");
+  return context;
 }
 
-void ConfirmParameters(CUfunction function, const InfiniOpsProgram& program) {
+// Scopes, in all threads, that have left another context than the primary one
+// current. Nearly always there are none.
+std::atomic<int> scopes_away{0};
+
+thread_local bool offers_clusters = true;
+
+void ConfirmParameters(CUkernel kernel, const InfiniOpsProgram& program) {
   const auto info = GetDriver().parameter_info;
   if (info == nullptr) Decline("the driver cannot list a kernel's parameters");
   size_t offset, bytes;
   for (int i = 0; i < program.parameter_count; ++i) {
-    if (info(function, i, &offset, &bytes) != CUDA_SUCCESS ||
+    if (info(kernel, i, &offset, &bytes) != CUDA_SUCCESS ||
         bytes != program.parameter_bytes[i]) {
       Decline("parameter " + std::to_string(i) + " is not as expected");
     }
@@ -104,16 +116,17 @@ void RequireAtMost(int limit, int needed, const char* resource) {
                                      std::to_string(limit));
 }
 
-void ReserveResources(CUfunction function, const InfiniOpsProgram& program) {
+void ReserveResources(const Function& function,
+                      const InfiniOpsProgram& program) {
   const int most_bytes = Attribute(
       program.device_id, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
   const int fixed_bytes =
-      Attribute(function, CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES);
-  RequireAtMost(Attribute(function, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK),
+      function.Attribute(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES);
+  RequireAtMost(function.Attribute(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK),
                 program.threads, "threads in a block");
   RequireAtMost(most_bytes - fixed_bytes, program.shared_bytes,
                 "bytes of shared memory");
-  ReserveSharedMemory(function, program.shared_bytes);
+  function.ReserveSharedMemory(program.shared_bytes);
 }
 
 }  // namespace
@@ -127,31 +140,71 @@ void* FindSymbol(void* library, const char* name) {
   return symbol;
 }
 
-CUcontext PrimaryContext(int device_id) {
-  static std::mutex mutex;
-  static auto& contexts = *new std::map<int, CUcontext>;
-  std::lock_guard<std::mutex> lock(mutex);
-  CUcontext& context = contexts[device_id];
-  if (context == nullptr) {
-    CUdevice device;
-    Check(GetDriver().device(&device, device_id), "find the device");
-    Check(GetDriver().retain_context(&context, device), "open the device");
-  }
-  return context;
+Device::Device(int id) {
+  Check(GetDriver().device(&handle, id), "find the device");
+  primary = PrimaryContext(handle);
 }
 
-ContextScope::ContextScope(CUcontext context) {
+ContextScope::ContextScope(const Device& device) {
   const Driver& driver = GetDriver();
   CUcontext current = nullptr;
   Check(driver.current_context(&current), "read the current context");
-  if (current == context) return;
-  Check(driver.push_context(context), "switch to the tensors' device");
+  if (current == device.primary) return;
+  CUdevice in_use;
+  // A context that has been destroyed has no device.
+  is_away_ = current != nullptr &&
+             driver.current_device(&in_use) == CUDA_SUCCESS &&
+             in_use == device.handle;
+  if (is_away_) {
+    ++scopes_away;
+    return;
+  }
+  Check(driver.push_context(device.primary), "switch to the tensors' device");
   pushed_ = true;
 }
 
 ContextScope::~ContextScope() {
   CUcontext popped;
   if (pushed_) GetDriver().pop_context(&popped);
+  if (is_away_) --scopes_away;
+}
+
+Function::Function(CUkernel kernel) : kernel_(kernel) {
+  const Driver& driver = GetDriver();
+  Check(driver.push_context(PrimaryContext(CurrentDevice())),
+        "open the device");
+  const CUresult result = driver.find_function(&in_primary_, kernel);
+  CUcontext popped;
+  driver.pop_context(&popped);
+  Check(result, "load the kernel");
+}
+
+CUfunction Function::Current() const {
+  return scopes_away.load(std::memory_order_relaxed) == 0
+             ? in_primary_
+             : reinterpret_cast<CUfunction>(kernel_);
+}
+
+int Function::Attribute(CUfunction_attribute attribute) const {
+  int value;
+  Check(
+      GetDriver().kernel_attribute(&value, attribute, kernel_, CurrentDevice()),
+      "query the kernel");
+  return value;
+}
+
+void Function::ReserveSharedMemory(int bytes) const {
+  Check(GetDriver().set_kernel_attribute(
+            CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes, kernel_,
+            CurrentDevice()),
+        "reserve shared memory");
+}
+
+WithoutClusters::WithoutClusters() { offers_clusters = false; }
+WithoutClusters::~WithoutClusters() { offers_clusters = true; }
+
+bool DeviceFacts::has_clusters() const {
+  return capability >= 90 && offers_clusters;
 }
 
 RelaxedCaptureScope::RelaxedCaptureScope() {
@@ -184,29 +237,31 @@ Launcher::Launcher(const void* symbol, int64_t blocks, int threads_x,
   if (blocks > std::numeric_limits<int32_t>::max()) {
     Decline("the tensor needs more blocks than one launch can have");
   }
-  const cudaError_t result = cudaGetFuncBySymbol(&function_, symbol);
+  cudaKernel_t kernel;
+  const cudaError_t result = cudaGetKernel(&kernel, symbol);
   if (result != cudaSuccess) {
     cudaGetLastError();
     throw Error(INFINI_OPS_FAILED,
                 std::string("CUDA could not load the kernel: ") +
                     cudaGetErrorString(result));
   }
+  function_ = Function(kernel);
   // Only code that was compiled for Hopper has the instruction that waits.
   options_.starts_early =
       options.starts_early &&
-      Attribute(function_, CU_FUNC_ATTRIBUTE_PTX_VERSION) >= 90;
+      function_.Attribute(CU_FUNC_ATTRIBUTE_PTX_VERSION) >= 90;
   // Plans share the function, so only sizes past the default limit may set it.
   if (options.shared_bytes > 48 << 10)
-    ReserveSharedMemory(function_, options.shared_bytes);
+    function_.ReserveSharedMemory(options.shared_bytes);
 }
 
 void Launcher::operator()(void* parameter, void* stream) const {
   if (blocks_ == 0) return;
   if (options_.cluster_blocks <= 1 && !options_.starts_early) {
     return Check(
-        GetDriver().launch(function_, blocks_, 1, 1, threads_x_, threads_y_, 1,
-                           options_.shared_bytes, static_cast<CUstream>(stream),
-                           &parameter, nullptr),
+        GetDriver().launch(function_.Current(), blocks_, 1, 1, threads_x_,
+                           threads_y_, 1, options_.shared_bytes,
+                           static_cast<CUstream>(stream), &parameter, nullptr),
         "launch the kernel");
   }
   CUlaunchAttribute attributes[2];
@@ -230,36 +285,41 @@ void Launcher::operator()(void* parameter, void* stream) const {
     early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     early.value.programmaticStreamSerializationAllowed = 1;
   }
-  Check(GetDriver().launch_with_attributes(&config, function_, &parameter,
-                                           nullptr),
-        "launch the kernel");
+  const CUresult result = GetDriver().launch_with_attributes(
+      &config, function_.Current(), &parameter, nullptr);
+  if (result == CUDA_ERROR_INVALID_CLUSTER_SIZE) throw ClusterTooLarge();
+  Check(result, "launch the kernel");
 }
 
 Program::Program(const InfiniOpsProgram& program)
-    : context_(PrimaryContext(program.device_id)),
+    : device_(program.device_id),
       threads_(program.threads),
       shared_bytes_(program.shared_bytes) {
-  const ContextScope scope(context_);
+  const ContextScope scope(device_);
   const Driver& driver = GetDriver();
-  CUmodule module;
-  Check(driver.load_module(&module, program.binary), "load the kernel");
+  CUlibrary library;
+  Check(driver.load_library(&library, program.binary, nullptr, nullptr, 0,
+                            nullptr, nullptr, 0),
+        "load the kernel");
   try {
-    Check(driver.find_function(&function_, module, program.name),
+    CUkernel kernel;
+    Check(driver.find_kernel(&kernel, library, program.name),
           "find the kernel");
+    function_ = Function(kernel);
     ReserveResources(function_, program);
-    ConfirmParameters(function_, program);
+    ConfirmParameters(kernel, program);
   } catch (const Error&) {
-    driver.unload_module(module);
+    driver.unload_library(library);
     throw;
   }
 }
 
 void Program::Launch(const uint32_t* grid, void** parameters,
                      void* stream) const {
-  const ContextScope scope(context_);
-  Check(GetDriver().launch(function_, grid[0], grid[1], grid[2], threads_, 1, 1,
-                           shared_bytes_, static_cast<CUstream>(stream),
-                           parameters, nullptr),
+  const ContextScope scope(device_);
+  Check(GetDriver().launch(function_.Current(), grid[0], grid[1], grid[2],
+                           threads_, 1, 1, shared_bytes_,
+                           static_cast<CUstream>(stream), parameters, nullptr),
         "launch the kernel");
 }
 

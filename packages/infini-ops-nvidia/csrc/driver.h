@@ -8,26 +8,62 @@
 #include <cstdint>
 
 #include "infini_ops_abi.h"
+#include "kernel.h"
 
 namespace infini_ops {
 
 // Throws if `library` lacks the symbol.
 void* FindSymbol(void* library, const char* name);
 
-// Torch's context on that device. Retained for the life of the process, which
-// keeps the code that captured graphs refer to loaded.
-CUcontext PrimaryContext(int device_id);
+// Its primary context is retained for the life of the process, which keeps the
+// code that captured graphs refer to loaded.
+struct Device {
+  explicit Device(int id);
+  CUdevice handle;
+  CUcontext primary;
+};
 
-// Unlike `cudaSetDevice`, going back creates no context on the other device.
+// Makes a context of the device current. One that already is, such as a green
+// one, stays: torch's streams are then its own. Unlike `cudaSetDevice`, going
+// back creates no context on the other device.
 class ContextScope {
  public:
-  explicit ContextScope(CUcontext context);
+  explicit ContextScope(const Device& device);
   ~ContextScope();
   ContextScope(const ContextScope&) = delete;
   ContextScope& operator=(const ContextScope&) = delete;
 
  private:
-  bool pushed_ = false;
+  bool pushed_ = false, is_away_ = false;
+};
+
+// A kernel for any context of one device.
+class Function {
+ public:
+  Function() = default;
+  explicit Function(CUkernel kernel);
+
+  // For a launch within a `ContextScope`.
+  CUfunction Current() const;
+
+  int Attribute(CUfunction_attribute attribute) const;
+  void ReserveSharedMemory(int bytes) const;
+
+ private:
+  CUkernel kernel_ = nullptr;
+  CUfunction in_primary_ = nullptr;  // Saves the driver a search.
+};
+
+// A launch whose clusters are larger than the stream's part of the GPU allows.
+struct ClusterTooLarge : Error {
+  ClusterTooLarge()
+      : Error(INFINI_OPS_FAILED, "the cluster does not fit the partition") {}
+};
+
+// While one lives, this thread's `DeviceFacts` offer no clusters.
+struct WithoutClusters {
+  WithoutClusters();
+  ~WithoutClusters();
 };
 
 // Lets this thread load code and create handles while a graph is captured.
@@ -48,7 +84,7 @@ struct DeviceFacts {
 
   static DeviceFacts Of(int device_id);
 
-  bool has_clusters() const { return capability >= 90; }
+  bool has_clusters() const;
 };
 
 void ZeroWord(void* address, void* stream);
@@ -75,7 +111,7 @@ class Launcher {
   void operator()(void* parameter, void* stream) const;
 
  private:
-  CUfunction function_ = nullptr;
+  Function function_;
   unsigned blocks_ = 0;
   unsigned threads_x_ = 0;
   unsigned threads_y_ = 0;
@@ -92,8 +128,8 @@ class Program {
   void Launch(const uint32_t* grid, void** parameters, void* stream) const;
 
  private:
-  CUcontext context_;
-  CUfunction function_ = nullptr;
+  Device device_;
+  Function function_;
   unsigned threads_;
   unsigned shared_bytes_;
 };

@@ -69,8 +69,7 @@ __device__ void Move(const CopyArguments& a, const Transfer& transfer,
 template <typename W, bool kGathers>
 __global__ void __launch_bounds__(kThreads)
     CopyKernel(const __grid_constant__ CopyArguments a) {
-  LetNextKernelStart();
-  WaitForPreviousKernel();
+  FollowPreviousKernel();
   if (kGathers || blockIdx.x < a.first_blocks) {
     Move<W, kGathers>(a, a.transfers[0], blockIdx.x);
   } else {

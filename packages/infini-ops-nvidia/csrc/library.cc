@@ -2,6 +2,7 @@
 
 #include "driver.h"
 #include "gpu_operators.h"
+#include "partition.h"
 
 namespace infini_ops {
 
@@ -23,14 +24,14 @@ namespace {
 std::vector<Entry> Entries() {
   std::vector<Entry> entries = PortableEntries(/*product_index=*/1);
   const Entry own[] = {
-      {"softmax", PrepareSoftmax, SoftmaxVariants},
-      {"scaled_softmax", PrepareSoftmax, SoftmaxVariants},
-      {"causal_softmax", PrepareSoftmax, SoftmaxVariants},
-      {"argmax", PrepareArgmax},
+      {"softmax", InAnyPartition<PrepareSoftmax>, SoftmaxVariants},
+      {"scaled_softmax", InAnyPartition<PrepareSoftmax>, SoftmaxVariants},
+      {"causal_softmax", InAnyPartition<PrepareSoftmax>, SoftmaxVariants},
+      {"argmax", InAnyPartition<PrepareArgmax>},
       {"embedding", PrepareEmbedding},
       {"rotary_embedding", PrepareRotary},
       {"reshape_and_cache_flash", PrepareCacheWrite},
-      {"top_k_top_p_sampling_from_logits", PrepareSampling},
+      {"top_k_top_p_sampling_from_logits", InAnyPartition<PrepareSampling>},
       {"scaled_dot_product_attention", PrepareAttention, AttentionVariants},
       {"flash_attn_varlen_func", PrepareAttention, AttentionVariants},
       {"flash_attn_with_kvcache", PrepareAttention, AttentionVariants},
@@ -43,12 +44,6 @@ std::vector<Entry> Entries() {
   entries.insert(entries.end(), std::begin(own), std::end(own));
   return entries;
 }
-
-struct Device {
-  explicit Device(int id) : context(PrimaryContext(id)) {}
-  operator CUcontext() const { return context; }
-  CUcontext context;
-};
 
 using Operators = Boundary<Entries, ContextScope, Device>;
 

@@ -50,6 +50,19 @@ __device__ inline void LetNextKernelStart() {
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
+
+// In the other order, a graph's kernels would all start at once, crowd onto the
+// few multiprocessors that had room, and take up to twice as long.
+__device__ inline void FollowPreviousKernel() {
+  WaitForPreviousKernel();
+  LetNextKernelStart();
+}
+
+// Keeps the work on `value` from sinking below such a wait.
+__device__ inline int64_t Settled(int64_t value) {
+  asm volatile("" : "+l"(value));
+  return value;
+}
 #endif
 
 }  // namespace infini_ops

@@ -82,8 +82,7 @@ __device__ void Turn(const RotaryArguments& a, const Heads& heads,
 template <typename T, typename A, int kCount>
 __global__ void __launch_bounds__(kThreads)
     RotaryKernel(const __grid_constant__ RotaryArguments a) {
-  LetNextKernelStart();
-  WaitForPreviousKernel();
+  FollowPreviousKernel();
   if (blockIdx.x < a.query_blocks) {
     Turn<T, A, kCount>(a, a.heads[0], blockIdx.x);
   } else {

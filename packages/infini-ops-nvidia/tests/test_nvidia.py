@@ -56,7 +56,10 @@ def test_with_a_stand_in_driver(tmp_path, version, reason):
 def test_with_a_gpu_it_lists_its_slots():
     status = nvidia_status()
     counts = {index: len(names) for index, names in status["slots"].items()}
-    assert (status["available"], counts) == (True, {"0": len(DECLARATIONS) - 1, "1": 6, "2": 2})
+    assert (status["available"], counts) == (
+        True,
+        {"0": len(DECLARATIONS) - 1, "1": 6, "2": 2, "3": 1},
+    )
 
 
 @pytest.mark.gpu

@@ -45,6 +45,8 @@ class Layer:
         call("copy", places, out=self.lengths)
         paging = {"cache_seqlens": self.lengths, "block_table": self.table}
         x = call("flash_attn_with_kvcache", q[:, None], *self.caches, **paging).view(-1, WIDTH)
+        x = call("cat", [x[:, WIDTH // 2 :], x[:, : WIDTH // 2]], 1)
+        call("copy", call("copy", self.down).T, out=self.down)
         call("linear", x, self.down, out=self.x, config=self.product)
         call("fused_add_rms_norm", self.x, self.residual, self.norm, 1e-5)
 

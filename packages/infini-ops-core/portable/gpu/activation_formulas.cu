@@ -24,7 +24,7 @@ struct Activate {
     const float x = inputs[0];
     switch (kActivation) {
       case Activation::kRelu:
-        return x < 0 ? 0 : x;
+        return x <= 0 ? 0 : x;  // As torch on a GPU: -0 gives 0, and NaN stays.
       case Activation::kSigmoid:
         return TimesSigmoid<T>(1, x);
       case Activation::kSilu:

@@ -42,6 +42,7 @@ __global__ void __launch_bounds__(kThreads)
   const uint64_t first =
       (blockIdx.x - piece.first_block) * kWordsPerBlock + threadIdx.x;
   uint4 words[kWordsPerThread];
+  const uint4* sources[kWordsPerThread] = {};
   uint4* targets[kWordsPerThread] = {};
 #pragma unroll
   for (int i = 0; i < kWordsPerThread; ++i) {
@@ -49,10 +50,16 @@ __global__ void __launch_bounds__(kThreads)
     if (index >= piece.words) break;
     const int64_t row = piece.row_words.Divide(index);
     const int64_t column = index - row * piece.row_words.value;
-    words[i] = reinterpret_cast<const uint4*>(
-        piece.source + row * piece.source_row_step)[column];
+    sources[i] = reinterpret_cast<const uint4*>(piece.source +
+                                                row * piece.source_row_step) +
+                 column;
     targets[i] =
         reinterpret_cast<uint4*>(piece.out + row * piece.out_row_step) + column;
+  }
+  FollowPreviousKernel();
+#pragma unroll
+  for (int i = 0; i < kWordsPerThread; ++i) {
+    if (targets[i] != nullptr) words[i] = *sources[i];
   }
 #pragma unroll
   for (int i = 0; i < kWordsPerThread; ++i) {
@@ -101,7 +108,7 @@ class Cat : public Kernel {
     }
     for (Batch& batch : batches_) {
       batch.launcher = Launcher(reinterpret_cast<const void*>(CatKernel),
-                                batch.blocks, kThreads);
+                                batch.blocks, kThreads, 1, kStartsEarly);
     }
   }
 

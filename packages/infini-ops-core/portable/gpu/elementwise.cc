@@ -115,7 +115,7 @@ void Elementwise::PlanTiled(const ElementwiseKernels& kernels,
   axes.resize(axes.size() - host_axes_.size());
   arguments_.walk = Walk::Over(axes);
   launcher_ = Launcher(kernels.tiled[packed], arguments_.walk.count,
-                       kElementwiseThreads);
+                       kElementwiseThreads, 1, kStartsEarly);
 }
 
 void Elementwise::Run(const Pointers& data, void* stream, uint64_t constant,

@@ -122,31 +122,35 @@ __global__ void __launch_bounds__(kElementwiseThreads)
   const uint64_t first =
       uint64_t{blockIdx.x} * (kElementwiseThreads * kPacks) + threadIdx.x;
   Pack<Held<In>, kCount> packs[kPacks][F::kInputs];
-  int64_t offsets[kPacks];
+  int64_t offsets[kPacks][F::kInputs + 1];
   int valid[kPacks];
-  LetNextKernelStart();
-  WaitForPreviousKernel();
 #pragma unroll
   for (int p = 0; p < kPacks; ++p) {
     const uint64_t index = first + p * kElementwiseThreads;
-    valid[p] = 0;
-    if (index >= arguments.walk.count) continue;
     const Position at = arguments.walk.At(index);
-    offsets[p] = at.offsets[0];
-    valid[p] = kCount == 1 ? 1
-                           : Remaining<kCount>(arguments.x_size,
-                                               at.coordinates[0] * kCount);
+#pragma unroll
+    for (int k = 0; k <= F::kInputs; ++k)
+      offsets[p][k] = Settled(at.offsets[k]);
+    valid[p] = index >= arguments.walk.count ? 0
+               : kCount == 1 ? 1
+                             : Remaining<kCount>(arguments.x_size,
+                                                 at.coordinates[0] * kCount);
+  }
+  FollowPreviousKernel();
+#pragma unroll
+  for (int p = 0; p < kPacks; ++p) {
+    if (valid[p] == 0) continue;
 #pragma unroll
     for (int k = 0; k < F::kInputs; ++k) {
       if (!HasData<F>(arguments, k)) continue;
       packs[p][k] = Load<In, kCount>(arguments.operands[k + 1],
-                                     at.offsets[k + 1], valid[p]);
+                                     offsets[p][k + 1], valid[p]);
     }
   }
 #pragma unroll
   for (int p = 0; p < kPacks; ++p) {
     if (valid[p] == 0) continue;
-    ApplyAndStore<F, Out, In, kCount>(arguments, packs[p], offsets[p],
+    ApplyAndStore<F, Out, In, kCount>(arguments, packs[p], offsets[p][0],
                                       valid[p]);
   }
 }
@@ -178,6 +182,7 @@ __global__ void __launch_bounds__(kElementwiseThreads)
            start * arguments.operands[operand].step;
   };
 
+  FollowPreviousKernel();
 #pragma unroll
   for (int k = 0; k < F::kInputs; ++k) {
     if (!arguments.operands[k + 1].across || start >= height) continue;

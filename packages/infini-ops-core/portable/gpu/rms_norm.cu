@@ -51,7 +51,9 @@ __global__ void __launch_bounds__(kMaxThreads)
   const uint64_t row = uint64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   // Threads past the last row still take part in the block's barrier.
   const int64_t packs = row < a.rows.count ? a.packs : 0;
-  const Position at = a.rows.At(row);
+  Position at = a.rows.At(row);
+#pragma unroll
+  for (int64_t& offset : at.offsets) offset = Settled(offset);
   const int64_t total_offset = kAdds ? a.total_rows.At(row).offsets[1] : 0;
   const auto input = [&](int64_t index) {
     return a.input.At<Values>(at.offsets[1], index);
@@ -71,8 +73,15 @@ __global__ void __launch_bounds__(kMaxThreads)
   };
   const int64_t first_reread = threadIdx.x + kHeldPacks * blockDim.x;
 
-  LetNextKernelStart();
-  WaitForPreviousKernel();
+  FollowPreviousKernel();
+  // A lone row would otherwise wait for memory twice, before and after its sum.
+  const bool has_weight = a.weight.data != nullptr;
+  const auto weight = [&](int64_t index) {
+    return has_weight ? a.weight.At<Pack<W, kCount>>(0, index)
+                      : Pack<W, kCount>{};
+  };
+  Pack<W, kCount> first_weights{};
+  if (threadIdx.x < packs) first_weights = weight(threadIdx.x);
   Values held[kHeldPacks] = {}, added[kHeldPacks] = {};
 #pragma unroll
   for (int p = 0; p < kHeldPacks; ++p) {
@@ -94,10 +103,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   const float scale =
       rsqrtf(ReduceInBlock(sum, Sum{}) * a.inverse_width + a.eps);
 
-  const auto store = [&](int64_t index, Values values) {
-    const bool has_weight = !kAdds || a.weight.data != nullptr;
-    Pack<W, kCount> weights{};
-    if (has_weight) weights = a.weight.At<Pack<W, kCount>>(0, index);
+  const auto store = [&](int64_t index, Values values,
+                         Pack<W, kCount> weights) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       values.Set(i, T(float(values.Get(i)) * scale *
@@ -108,12 +115,13 @@ __global__ void __launch_bounds__(kMaxThreads)
 #pragma unroll
   for (int p = 0; p < kHeldPacks; ++p) {
     const int index = threadIdx.x + p * blockDim.x;
-    if (index < packs) store(index, held[p]);
+    if (index < packs)
+      store(index, held[p], p == 0 ? first_weights : weight(index));
   }
 #pragma unroll 1
   for (int64_t index = first_reread; index < packs; index += blockDim.x) {
-    store(index,
-          kAdds ? a.total.At<Values>(total_offset, index) : input(index));
+    store(index, kAdds ? a.total.At<Values>(total_offset, index) : input(index),
+          weight(index));
   }
 }
 

@@ -30,7 +30,7 @@ TRITON = (
 # All that each maker's kernels may give as a reason to decline a sample.
 _RARE = "`alibi_slopes`|`rotary_cos`|`cache_leftpad`"
 _DECLINES = {
-    "triton": f"takes no ({_RARE}|`dtype`|empty `q`)",
+    "triton": "takes no (`rotary_cos`|`cache_leftpad`|`dtype`|empty `q`)",
     "cpu": f"takes no ({_RARE}|`max_norm`|empty `q`|fp8)|`softmax`.*no dtype|up to 16"
     "|each head must be dense|`weight` of dense rows|tensors of one dtype",
     "vendor": f"takes no ({_RARE}|`attn_mask`|`max_norm`|empty `q`)|`softmax`.*no dtype"

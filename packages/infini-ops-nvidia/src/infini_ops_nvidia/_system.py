@@ -6,29 +6,18 @@ import contextlib
 import ctypes
 import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
 
 from infini.ops.plugin import Library, Runtime
+from infini_ops_nvidia import _driver
 from infini_ops_nvidia._triton import CudaTriton
 
 LIBRARY_PATH = Path(__file__).with_name("libinfini_ops_nvidia.so")
 
 _OLDEST_CAPABILITY = (8, 0)
-_RELAXED_CAPTURE = 2
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def _driver_cuda_version() -> int:
-    version = ctypes.c_int()
-    _driver().cuDriverGetVersion(ctypes.byref(version))
-    return version.value
 
 
 def _dotted(version: int) -> str:
@@ -41,7 +30,7 @@ def is_supported(device: torch.device) -> bool:
 
 def why_unavailable() -> str | None:
     try:
-        offered = _driver_cuda_version()
+        offered = _driver.cuda_version()
     except OSError:
         return "no NVIDIA driver is installed (`libcuda.so.1` was not found)"
     needed = ctypes.CDLL(str(LIBRARY_PATH)).infini_ops_nvidia_cuda_version() // 1000 * 1000
@@ -65,7 +54,7 @@ def _driver_release() -> str:
         banner = Path("/proc/driver/nvidia/version").read_text(errors="replace")
         if release := re.search(r"\b\d{3,}\.\d+(\.\d+)?\b", banner):
             return release[0]
-    return f"CUDA {_dotted(_driver_cuda_version())}"
+    return f"CUDA {_dotted(_driver.cuda_version())}"
 
 
 @functools.cache
@@ -85,12 +74,10 @@ class CudaRuntime(Runtime):
     def triton(self, device: torch.device) -> CudaTriton:
         return _triton_runtime()
 
-    @contextlib.contextmanager
-    def measuring(self, device: torch.device) -> Iterator[None]:
-        """Lets this thread allocate and wait without ending another thread's graph capture."""
-        mode = ctypes.c_int(_RELAXED_CAPTURE)
-        _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
-        try:
-            yield
-        finally:
-            _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+    def measuring(self, device: torch.device) -> contextlib.AbstractContextManager[None]:
+        return _driver.relaxed_capture()
+
+    def captured(
+        self, device: torch.device, warm_up: Callable[[], object], work: Callable[[], object]
+    ) -> contextlib.AbstractContextManager[Callable[[], object] | None]:
+        return _driver.captured(device, warm_up, work)

@@ -18,6 +18,8 @@ __all__ = ["DeviceContext", "Parameter", "Tensor"]
 
 _C: Any = torch._C
 
+DEVICES_WITHOUT_MEMORY = ("lazy", "xla")
+
 interception_probes = (
     _C._len_torch_dispatch_stack,
     _C._is_tracing,
@@ -90,8 +92,18 @@ def is_autocast(aten_operator: str, device_type: str) -> bool:
 
 
 def sample_tensors() -> list[Tensor]:
-    tensor = torch.empty(1, device="cpu")
-    return [tensor, tensor[:], Parameter(tensor, requires_grad=False)]
+    tensor, other = torch.empty(37, device="cpu"), torch.empty(101, device="cpu")
+    return [tensor, tensor[1:], Parameter(other, requires_grad=False)]
+
+
+def bytes_from_start(tensor: Tensor) -> int | None:
+    """From its first element to the end of its storage. `None` if it hides that."""
+    if tensor.device.type in DEVICES_WITHOUT_MEMORY or torch._is_functional_tensor(tensor):
+        return None  # Asking for the storage of one can crash torch.
+    try:
+        return tensor.untyped_storage().nbytes() - int(tensor.storage_offset()) * tensor.itemsize
+    except (RuntimeError, NotImplementedError):
+        return None
 
 
 def _increment_takes_tuple() -> bool:
@@ -114,6 +126,17 @@ tf32_setting: Callable[[], object] = (
 
 def allows_tf32() -> bool:
     return tf32_setting() in (True, "tf32")
+
+
+def cpu_precision() -> str:
+    """What the CPU may round the factors of fp32 products to: "tf32", "bf16" or nothing."""
+    if hasattr(_C, "_get_fp32_precision_getter"):
+        setting = str(_C._get_fp32_precision_getter("mkldnn", "matmul"))
+        return setting if setting in ("tf32", "bf16") else ""
+    return "bf16" if torch.get_float32_matmul_precision() == "medium" else ""
+
+
+has_amx = bool(getattr(torch.cpu, "_is_amx_tile_supported", bool)())
 
 
 class _DtypeCodes(dict[torch.dtype, tuple[int, int]]):

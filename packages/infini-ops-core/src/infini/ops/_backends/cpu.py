@@ -68,4 +68,8 @@ def infini_ops_backend() -> Backend:
 @hookimpl
 def infini_ops_implementations() -> list[Implementation]:
     library = Library(str(usable_libraries()[-1]))
-    return [Implementation(name, 0, library=library, name="vector") for name in KERNELS]
+    return [
+        Implementation(name, 0, library=library, name="vector", schema_version=version)
+        for name in KERNELS
+        for version in [2 if name in ("rms_norm", "add_rms_norm") else 1]
+    ]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from infini.ops._bench.devices import choose_platform
+from infini.ops._bench.files.workload import RecordedCall
 from infini.ops._bench.model import Model
 from infini.ops._bench.model_cases import deployment_cases
 from infini.ops._bench.workloads import Case
@@ -20,7 +21,8 @@ from infini.ops._operators.declaration import Declaration
 from infini.ops.plugin._call import Call
 from infini.ops.plugin._platform import Platform
 from infini.ops.tuning._manager import tune_ahead
-from infini.ops.tuning._workload import RecordedCall
+
+_PRECISIONS = {"": "highest", "tf32": "high", "bf16": "medium"}
 
 
 class Job(NamedTuple):
@@ -52,21 +54,16 @@ def model_jobs(model: Model, max_tokens: int, device: str | None) -> list[Job]:
 
 @contextlib.contextmanager
 def _switches_of(recorded: RecordedCall) -> Iterator[None]:
-    """Only the one that the call's signature holds."""
-    if recorded.device_type == "cpu":
-        restore: Callable[[], None] = functools.partial(
-            torch.set_num_threads, torch.get_num_threads()
-        )
-        torch.set_num_threads(recorded.threads)
-    else:
-        restore = functools.partial(
-            torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()
-        )
-        torch.set_float32_matmul_precision("high" if recorded.tf32 else "highest")
+    """Those that the call's signature holds."""
+    threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
     try:
+        if recorded.device_type == "cpu":
+            torch.set_num_threads(recorded.threads)
+        torch.set_float32_matmul_precision(_PRECISIONS[recorded.rounding])
         yield
     finally:
-        restore()
+        torch.set_num_threads(threads)
+        torch.set_float32_matmul_precision(precision)
 
 
 def _replay(recorded: RecordedCall, device: str | None) -> bool:

@@ -15,6 +15,8 @@ from infini.ops._errors import ArgumentValueError
 # Processes differ by more than the rounds within one do.
 _LEAST_CHANGE = 0.05
 _NOISE_FACTOR = 3
+_MAX_RESULTS = 100_000
+_MAX_VALUES = 8_000_000
 _UNKNOWN_NOISE = 0.1
 _SERVED = "as served"
 
@@ -65,7 +67,7 @@ def _figures(document: Field) -> dict[str, Figure]:
 
 
 def _successes(file: Path) -> Iterator[tuple[str, str, str, dict[str, Figure]]]:
-    for value in read_objects(file):
+    for value in read_objects(file, _MAX_RESULTS, _MAX_VALUES):
         document = Field(value)
         version, code, time, details, environment = document.fields(
             "result_format", "result_code", "time", "details", "environment"

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from infini.ops.tuning._operands import random_values, span_bytes
+from infini.ops._operators.sizes import span_bytes
+from infini.ops.tuning._operands import random_values
 
 # Larger tensors repeat this many values. A prime, so that no row repeats another soon.
 _PERIOD = 65537

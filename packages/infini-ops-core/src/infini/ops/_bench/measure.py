@@ -23,10 +23,10 @@ from infini.ops._config import Config
 from infini.ops._errors import InfiniOpsError, describe
 from infini.ops._operators import DECLARATIONS
 from infini.ops._operators.accuracy import PRODUCTS
+from infini.ops._operators.sizes import span_bytes
 from infini.ops.plugin._call import Call
 from infini.ops.plugin._platform import Platform
 from infini.ops.plugin._slot import Slot
-from infini.ops.tuning._operands import span_bytes
 from infini.ops.tuning._verification import is_out_of_memory
 
 Announce = Callable[[str], None]

@@ -10,8 +10,11 @@ from typing import Any
 import torch
 
 from infini.ops._errors import ArgumentValueError
+from infini.ops._text import read_text
 
-_MAX_BYTES = 16 << 20
+_MAX_BYTES = 64 << 20
+_MAX_VALUES = 4_000_000
+_MAX_SIZE = 1 << 24
 _DTYPES = {
     name: dtype
     for dtype, names in {
@@ -40,11 +43,10 @@ class Model:
 def read_model(path: Path) -> Model:
     path = path / "config.json" if path.is_dir() else path
     try:
-        with path.open("rb") as file:
-            return _parse(json.loads(file.read(_MAX_BYTES)))
-    except OSError as error:
-        raise ArgumentValueError(f"cannot read {path}: {error.strerror}") from None
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        return _parse(json.loads(read_text(path, _MAX_BYTES, _MAX_VALUES)))
+    except ArgumentValueError as error:
+        raise ArgumentValueError(f"cannot read {path}: {error}") from None
+    except (json.JSONDecodeError, RecursionError) as error:
         raise ArgumentValueError(f"{path} is not valid JSON: {error}") from None
     except ValueError as error:
         raise ArgumentValueError(f"{path}: {error}") from None
@@ -57,7 +59,9 @@ def _size(config: dict[str, Any], *names: str) -> int | None:
             continue
         digits = str(value).strip().removesuffix(".0")
         if not digits.isdecimal() or int(digits) == 0:
-            raise ValueError(f"`{name}` must be a positive whole number, not {value!r}")
+            raise ValueError(f"`{name}` must be a positive whole number, not {value!r:.60}")
+        if int(digits) > _MAX_SIZE:
+            raise ValueError(f"`{name}` is over the limit of {_MAX_SIZE:,}")
         return int(digits)
     return None
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from infini.ops._operators.sizes import span_bytes
 from infini.ops.plugin._call import Call
-from infini.ops.tuning._operands import span_bytes
 
 _NO_WINDOW = 1 << 40
 

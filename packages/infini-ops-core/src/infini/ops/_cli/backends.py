@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import typer
 from rich.table import Table
 
-from infini.ops._cli.output import console
+from infini.ops._cli.output import backends_aside, console
+from infini.ops._text import printable
 from infini.ops.plugin._plugin import Plugin
 from infini.ops.plugin._registry import REGISTRY
 
@@ -49,7 +50,8 @@ def list_backends(
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
 ) -> None:
     """Show the installed backends and the slots that they fill."""
-    statuses = [_status(plugin) for plugin in list(REGISTRY.plugins())]
+    with backends_aside():
+        statuses = [_status(plugin) for plugin in list(REGISTRY.plugins())]
     if as_json:
         typer.echo(json.dumps(statuses, indent=2))
         return
@@ -65,10 +67,8 @@ def list_backends(
         if status["device"] not in (None, "any") and not status["hardware_tested"]:
             details.append("Not tested on real hardware: used only once the tuner has checked it.")
         table.add_row(
-            status["name"],
-            status["version"],
-            status["device"] or "unknown",
+            *map(printable, (status["name"], status["version"], status["device"] or "unknown")),
             "available" if status["available"] else "unavailable",
-            "\n".join(details),
+            "\n".join(printable(line) for detail in details for line in detail.split("\n")),
         )
     console().print(table)

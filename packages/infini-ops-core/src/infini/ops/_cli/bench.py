@@ -26,7 +26,7 @@ from infini.ops._bench.reports.page import render_page
 from infini.ops._bench.reports.spreadsheet import render_csv
 from infini.ops._bench.results import Result
 from infini.ops._bench.workloads import built_in_cases, jobs_of
-from infini.ops._cli.output import console, errors_as_messages, progress
+from infini.ops._cli.output import console, errors_as_messages, progress, say
 from infini.ops._errors import ArgumentValueError
 
 _DEFAULT_OUTPUT = Path("bench-results")
@@ -81,9 +81,9 @@ def bench(
         if html:
             _deliver(html, render_page(results, regressions))
         for line in [result.message for result in results if result.message] + regressions:
-            typer.echo(rows.printable(line), err=True)
+            say(line, err=True)
         if output:
-            typer.echo(f"Results are in {rows.printable(str(output))}", err=True)
+            say(f"Results are in {output}", err=True)
         failed = any(result.code is not Code.SUCCESS for result in results)
         if baseline:
             _report_coverage(baseline, results, len(regressions), is_required=not failed)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -15,8 +16,9 @@ from rich.table import Table
 
 from infini.ops import _settings
 from infini.ops._bench.reports.rows import duration
-from infini.ops._cli.output import console, errors_as_messages
+from infini.ops._cli.output import console, errors_as_messages, say
 from infini.ops._errors import ExecutionError
+from infini.ops._text import printable
 from infini.ops.tuning import _file
 from infini.ops.tuning._entry import Entries, Outcome
 from infini.ops.tuning._entry import merge as merge_entries
@@ -41,7 +43,7 @@ def _name(outcome: Outcome) -> str:
 @app.command()
 def path() -> None:
     """Print where the tuning file is."""
-    typer.echo(_settings.tuning_path())
+    (say if sys.stdout.isatty() else typer.echo)(_settings.tuning_path())
 
 
 @app.command()
@@ -58,7 +60,7 @@ def show(
         return
     for environment, group in itertools.groupby(entries, lambda item: item[0].environment):
         table = Table(
-            title=", ".join(f"{name}={value}" for name, value in environment),
+            title=printable(", ".join(f"{name}={value}" for name, value in environment)),
             title_justify="left",
             box=box.SIMPLE_HEAD,
             pad_edge=False,
@@ -69,23 +71,26 @@ def show(
             best = entry.ranking[0] if entry.ranking else Outcome("none", "")
             time = "" if best.seconds is None else duration(best.seconds)
             rejected = ", ".join(map(_name, entry.rejected))
-            table.add_row(key.operator, key.signature, _name(best), time, rejected)
+            table.add_row(
+                *map(printable, (key.operator, key.signature, _name(best), time, rejected))
+            )
         console().print(table)
-    typer.echo(f"{len(entries)} entries in {file}")
+    say(f"{len(entries)} entries in {file}")
 
 
 @app.command()
 def clear() -> None:
     """Delete the tuning file."""
     file = _settings.tuning_path()
-    if not file.exists():
-        typer.echo(f"There is no {file}")
+    if not (file.exists() or _file.queued(file)):
+        say(f"There is no {file}")
         return
     with _handling(file), _file.locked(file):
         with contextlib.suppress(DamagedError):
             _file.read(file)  # Raises for a file that is not ours to delete.
-        file.unlink(missing_ok=True)
-    typer.echo(f"Deleted {file}")
+        for path in (file, *_file.queued(file)):
+            path.unlink(missing_ok=True)
+    say(f"Deleted {file}")
 
 
 @app.command()
@@ -99,8 +104,8 @@ def merge(files: Annotated[list[Path], typer.Argument(metavar="FILE...")]) -> No
     file = _settings.tuning_path()
 
     def notify(message: str) -> None:
-        typer.echo(f"{file} {message}", err=True)
+        say(f"{file} {message}", err=True)
 
     with _handling(file):
-        merged = _file.update(file, merge_entries(*additions), notify, notify)
-    typer.echo(f"{len(merged)} entries in {file}")
+        merged = _file.update(file, merge_entries(*additions), notify, notify) or _file.read(file)
+    say(f"{len(merged)} entries in {file}")

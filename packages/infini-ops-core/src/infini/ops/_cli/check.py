@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import faulthandler
 import json
-import sys
 from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
 from rich import box
+from rich.markup import escape
 from rich.table import Table
 
-from infini.ops._cli.output import console, errors_as_messages, progress
+from infini.ops._cli.output import backends_aside, console, errors_as_messages, progress, say
+from infini.ops._text import printable
 from infini.ops.plugin._registry import REGISTRY
 from infini.ops.testing import _suite, subjects
 
@@ -40,8 +40,21 @@ def _print_table(reports: list[_suite.Report]) -> None:
     for slot, own in sorted(slots.items()):
         counts = [(r.passed, r.declined.total(), len(r.failures)) for r in own]
         cells = (*slot, len(own), *map(sum, zip(*counts, strict=True)))
-        table.add_row(*map(str, cells), "FAIL" if any(r.problems for r in own) else "PASS")
+        table.add_row(
+            *(printable(str(cell)) for cell in cells),
+            "FAIL" if any(r.problems for r in own) else "PASS",
+        )
     console().print(table)
+
+
+def _refusals(backend: str | None) -> list[str]:
+    found = []
+    for plugin in REGISTRY.plugins():
+        if backend is None or plugin.name.lower() == backend.lower():
+            refused = (p.refusals.get(plugin.name, []) for p in REGISTRY.platforms_for(plugin)[:1])
+            lines = [plugin.failure] if plugin.failure else next(refused, [])
+            found += [f"{plugin.name}: {line}" for line in lines]
+    return found
 
 
 def check(
@@ -51,24 +64,21 @@ def check(
     """Hold every installed slot to the reference."""
     faulthandler.enable(2)  # A kernel that crashes shows where.
     reports = []
-    with errors_as_messages(), progress() as bar, contextlib.redirect_stdout(sys.stderr):
+    with errors_as_messages(), progress() as bar, backends_aside():
         chosen = subjects(backend)
         task = bar.add_task("", total=len(chosen))
         for subject in chosen:
-            bar.update(task, description=str(subject), refresh=True)
+            bar.update(task, description=escape(printable(str(subject))), refresh=True)
             reports.append(_suite.check(subject))
             bar.advance(task)
+        refusals = _refusals(backend)
     if as_json:
         typer.echo(json.dumps([_document(report) for report in reports], indent=2))
     else:
         _print_table(reports)
     problems = [f"{report.subject}: {problem}" for report in reports for problem in report.problems]
-    for plugin in REGISTRY.plugins():
-        if backend is None or plugin.name.lower() == backend.lower():
-            refused = (p.refusals.get(plugin.name, []) for p in REGISTRY.platforms_for(plugin)[:1])
-            lines = [plugin.failure] if plugin.failure else next(refused, [])
-            problems += [f"{plugin.name}: {line}" for line in lines]
+    problems += refusals
     for problem in problems:
-        typer.echo(problem, err=True)
+        say(problem, err=True)
     if problems:
         raise typer.Exit(1)

@@ -9,15 +9,17 @@ import typer
 
 from infini.ops import InfiniOpsError
 from infini.ops._bench.ahead import Job, model_jobs, workload_jobs
+from infini.ops._bench.files.workload import read_workload
 from infini.ops._bench.model import read_model
 from infini.ops._cli.bench import DeviceOption, ModelOption
-from infini.ops._cli.output import errors_as_messages, progress
+from infini.ops._cli.output import errors_as_messages, progress, say
 from infini.ops._errors import ArgumentValueError, ExecutionError, describe
 from infini.ops.tuning._store import current_store
-from infini.ops.tuning._workload import read_workload
 
 WorkloadOption = typer.Option(help="Replay the calls recorded through INFINI_OPS_RECORD_WORKLOAD.")
-MaxTokensOption = typer.Option(min=1, help="With --model: the most tokens in one step.")
+MaxTokensOption = typer.Option(
+    min=1, max=1 << 24, help="With --model: the most tokens in one step."
+)
 
 
 def tune(
@@ -42,13 +44,13 @@ def tune(
                     added.append(job.run())
                 except InfiniOpsError as error:
                     problems.append(f"{job.label}: {error}")
-                except (RuntimeError, MemoryError) as error:
+                except Exception as error:  # One call's trouble spoils no other's tuning.
                     problems.append(f"{job.label}: {describe(error)}")
         store.flush()
         if store.has_pending:
             raise ExecutionError(f"the results could not be written to {store.path}")
     for problem in problems:
-        typer.echo(f"Not tuned: {problem}", err=True)
-    typer.echo(f"{added.count(True)} added, {added.count(False)} already stored: {store.path}")
+        say(f"Not tuned: {problem}", err=True)
+    say(f"{added.count(True)} added, {added.count(False)} already stored: {store.path}")
     if problems:
         raise typer.Exit(1)

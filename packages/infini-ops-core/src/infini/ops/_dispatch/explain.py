@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from infini.ops._dispatch.selection import prepare, select
+from infini.ops._interrupts import interruptible
 from infini.ops.plugin._registry import REGISTRY
 from infini.ops.plugin._slot import TORCH_SLOT
+from infini.ops.tuning._entry import Entry, Outcome
 from infini.ops.tuning._manager import resolve
 from infini.ops.tuning._queries import describe_call
 
@@ -21,8 +24,10 @@ class Explanation:
     timings: dict[int, float]  # Seconds per call, for each slot's leading variant.
     declined: dict[int, str]
     note: str  # Why the chosen implementation is slower to call than it could be, if it is.
+    device_timings: dict[int, float] = field(default_factory=dict)  # As in a graph's replay.
 
 
+@interruptible
 def explain(operator: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     """Selects as `operator(*args, **kwargs)` would, tuning if need be. Writes to no argument."""
     from infini.ops._dispatch.aten.operator import AtenOperator  # Not loaded at import.
@@ -35,7 +40,14 @@ def explain(operator: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     call, config = describe_call(operator, args, kwargs)
     platform = REGISTRY.platform(call.device)
     declined: dict[int, str] = {}
-    timings: dict[int, float] = {}
+
+    def by_slot(outcomes: Sequence[Outcome]) -> dict[int, float]:
+        best: dict[int, float] = {}
+        for slot, outcome in resolve(outcomes, call, platform):
+            if outcome.seconds is not None:
+                best.setdefault(slot.index, outcome.seconds)
+        return dict(sorted(best.items()))
+
     with platform.placement.on(kwargs.get("stream")):
         selection = select(call, platform, config)
         capturing = platform.placement.is_capturing()
@@ -43,14 +55,11 @@ def explain(operator: Any, /, *args: Any, **kwargs: Any) -> Explanation:
             reason = slot.declines(call) if slot.compiles else prepare(slot, call, capturing)
             if isinstance(reason, str):
                 declined[slot.index] = reason
-    chosen = selection.candidate
-    if entry := selection.entry:
-        for slot, outcome in resolve(entry.ranking, call, platform):
-            if outcome.seconds is not None:
-                timings.setdefault(slot.index, outcome.seconds)
-        for slot, outcome in resolve(entry.rejected, call, platform):
-            if slot.index not in timings:
-                declined.setdefault(slot.index, outcome.reason)
+    chosen, entry = selection.candidate, selection.entry or Entry(0, ())
+    timings = by_slot(entry.ranking)
+    for slot, outcome in resolve(entry.rejected, call, platform):
+        if slot.index not in timings:
+            declined.setdefault(slot.index, outcome.reason)
     declined |= selection.declined
     declined.pop(chosen.slot.index, None)
     return Explanation(
@@ -58,7 +67,8 @@ def explain(operator: Any, /, *args: Any, **kwargs: Any) -> Explanation:
         chosen.slot.backend.name,
         chosen.variant,
         selection.source,
-        dict(sorted(timings.items())),
+        timings,
         dict(sorted(declined.items())),
         getattr(chosen.runner, "note", ""),
+        by_slot(entry.in_graph),
     )

@@ -21,6 +21,8 @@ from infini.ops.plugin._slot import Slot
 class _Choice:
     slot: Slot
     variant: str
+    is_eager_only: bool
+    guards: Sequence[Guard]
     model: Plan | None  # The first that was made of it.
 
 
@@ -35,7 +37,7 @@ class Family:
         self, call: Call, placement: Placement, guards: Sequence[Guard], settings: bytes
     ) -> None:
         self._call = call._resized((), ())  # Keeps no tensor alive.
-        self._placement, self._selection_guards = placement, guards
+        self._placement = placement
         self.guards: list[Guard] = [(_settings.snapshot, settings), *call._guards, *guards]
         self._rankings: dict[tuple[object, ...], list[_Choice]] = {}
 
@@ -45,8 +47,14 @@ class Family:
         ranking = itertools.takewhile(
             lambda choice: not choice[0].implementation.synchronizes, selection.ranking
         )
+        shared = selection.is_eager_only, selection.guards_on(self._placement)
         self._rankings[_bucket_of(call)] = [
-            _Choice(slot, name, plan if slot is chosen.slot and name == chosen.variant else None)
+            _Choice(
+                slot,
+                name,
+                *shared,
+                plan if slot is chosen.slot and name == chosen.variant else None,
+            )
             for slot, name in ranking
         ]
 
@@ -82,13 +90,15 @@ class Family:
                 return None
         call = model._resized(arguments, results)
         for choice in self._rankings.get(_bucket_of(call), ()):
+            if choice.is_eager_only and self._placement.is_capturing():
+                return None
             candidate = choice.slot.prepare(call, choice.variant)
             if isinstance(candidate, str):
                 continue
             if choice.model is not None:
                 return choice.model.like(candidate.runner, arguments)
             choice.model = candidate.plan(
-                call, self._placement, self._selection_guards, _settings.trace_calls()
+                call, self._placement, choice.guards, _settings.trace_calls()
             )
             return choice.model
         return None

@@ -20,7 +20,7 @@ from infini.ops._operators.binding import (
     bind,
     locate,
 )
-from infini.ops._operators.checking import check, check_storage
+from infini.ops._operators.checking import check, check_memory, check_storage, require_own_pages
 from infini.ops._operators.declaration import Declaration
 from infini.ops.plugin._platform import Platform
 
@@ -82,6 +82,12 @@ class Operator(_native.Operator):
         if stream is not None and _torch_probes.autocast_dtype(values[0].device.type):
             return None
         return autocast(self._declaration, values)
+
+    def _check_memory(self, values: tuple[Any, ...]) -> None:
+        check_memory(self._declaration, values)
+
+    def _require_own_pages(self, values: tuple[Any, ...], shift: int) -> None:
+        require_own_pages(self._declaration, values, shift)
 
     def _build_plan(self, *request: Any) -> _native.Plan:
         return planner()(self._declaration, *request)

@@ -13,11 +13,13 @@ from infini.ops._config import resolve_config
 from infini.ops._dispatch.family import Family
 from infini.ops._dispatch.selection import select
 from infini.ops._errors import InfiniOpsError
+from infini.ops._interrupts import interruptible
 from infini.ops._native import Plan
 from infini.ops._operators.binding import checked_items
 from infini.ops._operators.declaration import Declaration
 from infini.ops.plugin import Call
 from infini.ops.plugin._registry import REGISTRY
+from infini.ops.tuning._manager import misses
 
 _untraced: Callable[..., Plan] | None = None
 
@@ -38,6 +40,7 @@ def on_stream(declaration: Declaration, device: torch.device, stream: Any) -> An
         raise type(error)(f"`{declaration.name}`: {error}") from None
 
 
+@interruptible
 def _build_plan(
     declaration: Declaration,
     values: tuple[Any, ...],
@@ -60,9 +63,10 @@ def _build_plan(
     platform = REGISTRY.platform(call.device)
     with on_stream(declaration, call.device, stream):
         selection = select(call, platform, config)
-    plan = selection.candidate.plan(
-        call, platform.placement, selection.guards, _settings.trace_calls()
-    )
+    if selection.missed:
+        misses.add(selection.missed)
+    guards = selection.guards_on(platform.placement)
+    plan = selection.candidate.plan(call, platform.placement, guards, _settings.trace_calls())
     if selection.ranking and not call._is_empty:
         latest = Family(call, platform.placement, selection.guards, settings)
         if family is None or family.guards != latest.guards:

@@ -9,13 +9,16 @@ from dataclasses import dataclass, field
 import torch
 
 from infini.ops._config import Config
+from infini.ops._dispatch.patience import with_stalls_counted
 from infini.ops._errors import ExecutionError, UnsupportedError
+from infini.ops._text import printable
 from infini.ops.plugin._call import Call, Guard
 from infini.ops.plugin._platform import Platform
+from infini.ops.plugin._runtime import Placement
 from infini.ops.plugin._search import Search
 from infini.ops.plugin._slot import TORCH_SLOT, Candidate, Slot
 from infini.ops.tuning import _manager
-from infini.ops.tuning._entry import Entry
+from infini.ops.tuning._entry import Entry, Key, Outcome
 
 _warned_pins: set[tuple[str, torch.device, int]] = set()
 
@@ -29,6 +32,12 @@ class Selection:
     declined: dict[int, str] = field(default_factory=dict)  # The slot that was asked for.
     # Any call with this signature gets the first of these slots and variants that accepts it.
     ranking: Sequence[tuple[Slot, str]] = ()
+    is_eager_only: bool = False  # A graph is better off with another.
+    missed: Key | None = None
+
+    def guards_on(self, placement: Placement) -> list[Guard]:
+        """With the one that holds for this signature alone."""
+        return [*self.guards, *[(placement.is_capturing, False)] * self.is_eager_only]
 
 
 def prepare(slot: Slot, call: Call, capturing: bool, variant: str = "") -> Candidate | str:
@@ -77,6 +86,7 @@ def _select_requested(
         reason = entry.rejected[0].reason if entry.rejected else "no variant passed the tuner"
         selection = _hand_over(call, platform, config, slot, reason)
     selection.entry, selection.guards = entry, answer.guards
+    selection.missed = None if entry else answer.missed
     return selection
 
 
@@ -106,31 +116,47 @@ def _hand_over(
         raise UnsupportedError(f"{message}; pin another slot, or turn `strict` off")
     if (call.operator, call.device, index) not in _warned_pins:
         _warned_pins.add((call.operator, call.device, index))
-        warnings.warn(f"{message}; slot 8 takes it", RuntimeWarning, stacklevel=2)
+        warnings.warn(printable(f"{message}; slot 8 takes it"), RuntimeWarning, stacklevel=2)
     return Selection(_fallback(call, platform), "default", declined={index: reason})
 
 
 def _select_measured(call: Call, platform: Platform, capturing: bool) -> Selection:
     answer = _manager.consult(call, platform, may_measure=not capturing)
-    if answer.entry is None:
-        return Selection(_default(call, platform, capturing), "default", guards=answer.guards)
-    resolved = _manager.resolve(answer.entry.ranking, call, platform)
+    entry, guards = answer.entry, answer.guards
+    if entry is None:
+        default = _default(call, platform, capturing)
+        return Selection(default, "default", guards=guards, missed=answer.missed)
+    outcomes: Sequence[Outcome] = entry.in_graph or entry.ranking
+    countdown = None
+    if not capturing:
+        outcomes, countdown = with_stalls_counted(entry.ranking, call)
+    resolved = _manager.resolve(outcomes, call, platform)
     ranking = [(slot, outcome.variant) for slot, outcome in resolved]
     for slot, variant in ranking:
         prepared = prepare(slot, call, capturing, variant)
         if isinstance(prepared, Candidate):
-            source = "tuned" if answer.is_fresh else "stored"
-            return Selection(prepared, source, answer.entry, answer.guards, ranking=ranking)
+            selection = Selection(prepared, "tuned" if answer.is_fresh else "stored", entry, guards)
+            selection.is_eager_only = _leaders(outcomes) != _leaders(entry.in_graph or outcomes)
+            if countdown:
+                guards.append(countdown)
+            elif outcomes is entry.ranking:
+                selection.ranking = ranking
+            return selection
     # Not the default slot: it may be one that the tuner found wrong.
-    return Selection(_fallback(call, platform), "default", answer.entry, answer.guards)
+    return Selection(_fallback(call, platform), "default", entry, guards)
+
+
+def _leaders(outcomes: Sequence[Outcome]) -> list[tuple[str, ...]]:
+    """Down to the first plain variant. Another may be for some sizes only."""
+    count = next((i for i, outcome in enumerate(outcomes) if not outcome.variant), len(outcomes))
+    return [outcome[:3] for outcome in outcomes[: count + 1]]
 
 
 def _default(call: Call, platform: Platform, capturing: bool) -> Candidate:
-    for slot in platform.slots[call.operator].values():
-        if slot.index < TORCH_SLOT and slot.backend.hardware_tested:
-            prepared = prepare(slot, call, capturing)
-            if isinstance(prepared, Candidate):
-                return prepared
+    for slot in platform.defaults(call.operator):
+        prepared = prepare(slot, call, capturing)
+        if isinstance(prepared, Candidate):
+            return prepared
     return _fallback(call, platform)
 
 

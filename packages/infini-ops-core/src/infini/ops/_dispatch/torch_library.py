@@ -20,7 +20,7 @@ from infini.ops._dispatch import written_views
 from infini.ops._dispatch.autograd import needs_gradient, record
 from infini.ops._errors import ArgumentValueError, UnsupportedError
 from infini.ops._operators.autocast import autocast
-from infini.ops._operators.checking import allocate, check, check_storage
+from infini.ops._operators.checking import allocate, check, check_memory, check_storage
 from infini.ops._operators.declaration import Declaration, Kind, Parameter
 from infini.ops.plugin._slot import TORCH_SLOT
 
@@ -235,6 +235,10 @@ class _Overload:
             )
         check_storage(declaration, values)
         check(declaration, values)
+        if all(
+            type(t) in (torch.Tensor, torch.nn.Parameter) for _, t in declaration.tensors(values)
+        ):
+            check_memory(declaration, values)
         with _torch_probes.without_autocast():
             return declaration.recorded(*values)
 

@@ -11,11 +11,12 @@ from infini.ops._operators.dtypes import SIGNED_TWINS, compute_dtype, is_integra
 
 PRODUCTS = (Accuracy.PRODUCT, Accuracy.ATTENTION)
 
-_TF32_TOLERANCE = 1e-2
+# For fp32 products whose factors torch allows to be rounded to these.
+_ROUNDED_TOLERANCES = {"tf32": 1e-2, "bf16": 4e-2}
 _CHUNK_ELEMENTS = 1 << 24
 
 
-def tolerance(accuracy: Accuracy, *dtypes: torch.dtype, tf32: bool = False) -> float:
+def tolerance(accuracy: Accuracy, *dtypes: torch.dtype, rounding: str = "") -> float:
     """Two units in the last place of 16-bit floats; room for reordered sums in wider ones."""
     if accuracy is Accuracy.EXACT or all(map(is_integral, dtypes)):
         return 0.0
@@ -23,7 +24,7 @@ def tolerance(accuracy: Accuracy, *dtypes: torch.dtype, tf32: bool = False) -> f
     if epsilon > torch.finfo(torch.float32).eps:
         return 2 * epsilon
     if accuracy in PRODUCTS:
-        return _TF32_TOLERANCE if tf32 else 1024 * epsilon
+        return _ROUNDED_TOLERANCES.get(rounding, 1024 * epsilon)
     return 64 * epsilon
 
 

@@ -51,7 +51,7 @@ def number_type(value: Any) -> type | None:
 
 def _accepts(kind: Kind, value: Any) -> bool:
     if isinstance(value, torch.Tensor):
-        return kind in (Kind.TENSOR, Kind.OPERAND, Kind.OUTPUT)
+        return kind in (Kind.TENSOR, Kind.OPERAND, Kind.OUTPUT, Kind.COUNT)
     if kind in (Kind.OPERAND, Kind.NUMBER):
         return number_type(value) is not None
     if kind is Kind.SETTING:
@@ -78,7 +78,9 @@ def _fits(declaration: Declaration, form: ShortForm, args: Sequence[Any]) -> boo
     for name, value in zip(form.names, args):  # noqa: B905
         parameter = parameters.get(name)
         kind = Kind.FLAG if parameter is None else parameter.kind
-        omitted = parameter is not None and _is_default(parameter, value)
+        omitted = parameter is not None and (
+            _is_default(parameter, value) or (value is None and parameter.nullable)
+        )
         if not (_accepts(kind, value) or (omitted and kind is not Kind.OUTPUT)):
             return False
     return True
@@ -131,17 +133,31 @@ def locate(
             sources.append(Source(-1, parameter.default))
             continue
         value = given[position]
+        if value is None and parameter.none_means is not None:
+            sources.append(Source(-1, parameter.none_means))
+            continue
         if not (_accepts(parameter.kind, value) or (value is None and parameter.nullable)):
             raise _refuse(
                 declaration,
                 f"`{parameter.name}` must be {parameter.kind.value}, not {type(value).__name__}",
             )
-        if form is not None and parameter.name in form.transposes:
+        if parameter.kind is Kind.COUNT and isinstance(value, torch.Tensor):
+            sources.append(Source(position, None, _count_reader(declaration, parameter)))
+        elif form is not None and parameter.name in form.transposes:
             flag, when = form.transposes[parameter.name]
             sources.append(Source(position, None, None, positions[flag], when))
         else:
             sources.append(Source(position, None, _converter(parameter.kind, value)))
     return sources
+
+
+def _count_reader(declaration: Declaration, parameter: Parameter) -> _Convert:
+    def read(tensor: torch.Tensor) -> Any:
+        if tensor.numel() != 1 or tensor.is_floating_point() or tensor.is_complex():
+            raise _refuse(declaration, f"`{parameter.name}` must hold one whole number")
+        return tensor.long().item()
+
+    return read
 
 
 def _converter(kind: Kind, value: Any) -> _Convert | None:
@@ -179,6 +195,8 @@ def checked_items(declaration: Declaration, parameter: Parameter, value: Any) ->
             if not isinstance(item, torch.Tensor):
                 raise _refuse(declaration, f"`{parameter.name}` holds a {type(item).__name__}")
     elif parameter.kind is Kind.PAIR:
+        if len(value) == 2 and parameter.none_is_default:
+            value = [parameter.default[i] if value[i] is None else value[i] for i in (0, 1)]
         if len(value) != 2 or number_type(value[0]) is not int or number_type(value[1]) is not int:
             raise _refuse(declaration, f"`{parameter.name}` must be {parameter.kind.value}")
         return int(value[0]), int(value[1])

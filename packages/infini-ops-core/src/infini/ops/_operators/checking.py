@@ -7,13 +7,16 @@ from typing import Any
 
 import torch
 
+from infini.ops import _torch_probes
 from infini.ops._errors import (
     ArgumentIndexError,
     ArgumentTypeError,
     ArgumentValueError,
+    ExecutionError,
     InfiniOpsError,
 )
 from infini.ops._operators.declaration import Declaration, Parameter, Residence, Result
+from infini.ops._operators.sizes import span_bytes
 
 
 def check(
@@ -44,6 +47,30 @@ def check_storage(declaration: Declaration, values: Sequence[Any]) -> None:
                 f"`{declaration.name}`: `{parameter.name}` is sparse, nested or quantized; "
                 "convert it to a dense tensor"
             )
+
+
+def check_memory(declaration: Declaration, values: Sequence[Any]) -> None:
+    """Of real tensors."""
+    for parameter, tensor in declaration.tensors(values):
+        room, needed = _torch_probes.bytes_from_start(tensor), span_bytes(tensor)
+        if room is not None and needed > max(room, 0):
+            raise ExecutionError(
+                f"`{declaration.name}`: `{parameter.name}` lies outside its storage, which has "
+                f"been freed or shrunk to {tensor.untyped_storage().nbytes()} bytes; restore it"
+            )
+
+
+def require_own_pages(declaration: Declaration, values: Sequence[Any], shift: int) -> None:
+    """For caches on the host, of which the second is the first shifted by that many pages."""
+    assert declaration.pages is not None
+    pages = declaration.pages(*values)
+    shared = pages[torch.isin(pages, pages + shift)]
+    if len(shared):
+        first, second = (p.name for p in declaration.parameters if p.is_paged)
+        raise ArgumentValueError(
+            f"`{declaration.name}`: page {int(shared[0])} of `{first}` overlaps page "
+            f"{int(shared[0]) - shift} of `{second}` in memory, and the call uses both"
+        )
 
 
 def check_output(name: str, tensor: torch.Tensor, result: Result) -> None:

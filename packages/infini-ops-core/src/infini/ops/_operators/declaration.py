@@ -63,12 +63,15 @@ class Parameter(_Settled):
     kind: Kind = Kind.TENSOR
     default: Any = REQUIRED
     none_is_default: bool = False
+    none_means: Any = None  # What implementations get in place of `None`.
     nullable: bool = False  # Required, but it may be `None`.
+    nullable_since: int = 1  # The schema version whose implementations know that.
     keyword_only: bool = False
     mutated: bool = False  # Changed in place.
     # The parameter that must be set for this output to exist, or for this tensor to be changed.
     only_with: str | None = None
     in_place: bool = False  # An output may be exactly this tensor.
+    is_paged: bool = False  # Another such cache may be this one, shifted by whole pages.
     residence: Residence = Residence.DEVICE
     is_weight: bool = False  # A model reads it once per step, so it is never in cache.
     # A plan serves every value of a number, so candidates are checked with each of these, and
@@ -179,6 +182,8 @@ class Declaration(_Settled):
     # Values for the generated arguments that are not valid at random, such as indices, by name.
     # Takes a generator on the host first.
     valid_values: Callable[..., Mapping[str, Any]] = lambda generator, *arguments: {}
+    # The pages of its `is_paged` caches that a call uses.
+    pages: Callable[..., torch.Tensor] | None = None
     # The rest is for calls that give no output. An operator with neither of the first two refuses
     # a gradient.
     gradients: Mapping[str, Gradient] = field(default_factory=dict)
@@ -219,6 +224,16 @@ class Declaration(_Settled):
             if (is_output or values[position] is not None)
             and (switch < 0 or (values[switch] is not None and values[switch] is not False))
         ]
+
+    def why_newer(self, arguments: Sequence[Any], schema_version: int) -> str | None:
+        """What of the call an implementation for that version does not know."""
+        for parameter, value in zip(self.canonical, arguments, strict=True):
+            if value is None and parameter.nullable_since > schema_version:
+                return (
+                    f"it was written for schema version {schema_version}, and "
+                    f"`{parameter.name}=None` came with {parameter.nullable_since}"
+                )
+        return None
 
     def outputs(self, values: Sequence[Any]) -> list[int]:
         return [i for i in self.written(values) if self.parameters[i].kind is Kind.OUTPUT]

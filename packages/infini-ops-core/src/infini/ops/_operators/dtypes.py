@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from infini.ops import _torch_probes
+
 # Torch 2.3 added these unsigned types, with almost no kernels.
 SIGNED_TWINS: dict[torch.dtype, torch.dtype] = {
     getattr(torch, f"uint{bits}"): getattr(torch, f"int{bits}")
@@ -28,6 +30,13 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def widen(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(compute_dtype(tensor.dtype))
+
+
+def widen_factor(tensor: torch.Tensor) -> torch.Tensor:
+    """For a product that stays exact while torch lets the CPU round fp32 factors."""
+    wide = widen(tensor)
+    is_rounded = wide.dtype is torch.float32 and wide.is_cpu and _torch_probes.cpu_precision()
+    return wide.double() if is_rounded else wide
 
 
 def conjugate(value: Any) -> Any:

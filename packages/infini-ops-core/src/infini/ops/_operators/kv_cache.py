@@ -144,8 +144,8 @@ DECLARATIONS = (
             Parameter("k_scale", nullable=True, residence=Residence.HOST_TOO),
             Parameter("v_scale", nullable=True, residence=Residence.HOST_TOO),
             Parameter("kv_cache_dtype", Kind.TEXT),
-            Parameter("key_cache", mutated=True),
-            Parameter("value_cache", mutated=True),
+            Parameter("key_cache", mutated=True, is_paged=True),
+            Parameter("value_cache", mutated=True, is_paged=True),
         ),
         infer=_infer,
         reference=_reference,
@@ -158,5 +158,6 @@ DECLARATIONS = (
         samples=_samples,
         substitutes=_substitutes,
         valid_values=_valid_values,
+        pages=lambda key, value, slots, *rest: slots[slots >= 0] // max(rest[-1].shape[1], 1),
     ),
 )

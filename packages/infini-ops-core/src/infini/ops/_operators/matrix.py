@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from infini.ops import _torch_probes
 from infini.ops._errors import ArgumentTypeError, ArgumentValueError
 from infini.ops._operators.checking import broadcast_shape, require_broadcast
 from infini.ops._operators.declaration import (
@@ -24,8 +26,10 @@ from infini.ops._operators.declaration import (
     ShortForm,
     output,
 )
-from infini.ops._operators.dtypes import scaled, widen
+from infini.ops._operators.dtypes import scaled, widen, widen_factor
 from infini.ops._operators.sizes import bucket
+
+_AMX_DEPTH = 32
 
 
 class Terms(NamedTuple):
@@ -89,8 +93,27 @@ def _reference(terms: Terms) -> tuple[Tensor]:
     (a, b), c, alpha, beta = terms.factors(), terms.c, terms.alpha, terms.beta
     if not (a.is_floating_point() or a.is_complex()):
         alpha, beta = int(alpha), int(beta)
-    result = torch.matmul(widen(a), widen(b)).mul_(alpha)
+    result = torch.matmul(widen_factor(a), widen_factor(b)).mul_(alpha)
     return (result if c is None or beta == 0 else result.add_(widen(c), alpha=beta),)
+
+
+def has_leaking_tail(a: Tensor, depth: int) -> bool:
+    """AMX reads a factor past the last of its inner size, and a NaN there spoils the sum."""
+    if not (_torch_probes.has_amx and a.is_cpu and depth % _AMX_DEPTH):
+        return False
+    return a.dtype in (torch.bfloat16, torch.float16) or (
+        a.dtype is torch.float32 and bool(_torch_probes.cpu_precision())
+    )
+
+
+def padded(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """The factors with zeros in place of such a tail."""
+    extra = -a.shape[-1] % _AMX_DEPTH
+    return pad(a, (0, extra)), pad(b, (0, 0, 0, extra) if b.dim() > 1 else (0, extra))
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    return torch.matmul(*padded(a, b)) if has_leaking_tail(a, a.shape[-1]) else a @ b
 
 
 def _as_matrices(grad: Tensor, terms: Terms) -> Tensor:
@@ -101,7 +124,7 @@ def _as_matrices(grad: Tensor, terms: Terms) -> Tensor:
 
 def _a_gradient(grad: Tensor, terms: Terms) -> Tensor:
     b = terms.b.unsqueeze(-1) if terms.b.dim() == 1 else terms.b
-    result = _as_matrices(grad, terms) @ (b.conj() if terms.trans_b else b.mH)
+    result = _product(_as_matrices(grad, terms), b.conj() if terms.trans_b else b.mH)
     return scaled(result.mT if terms.trans_a else result, terms.alpha)
 
 
@@ -110,7 +133,7 @@ def _b_gradient(grad: Tensor, terms: Terms) -> Tensor:
     a, grad = a.mT if terms.trans_a else a, _as_matrices(grad, terms)
     if terms.b.dim() <= 2:  # One product, in place of one for each of a batch and their sum.
         a, grad = a.flatten(0, -2), grad.flatten(0, -2)
-    result = grad.mT @ a.conj() if terms.trans_b else a.mH @ grad
+    result = _product(grad.mT, a.conj()) if terms.trans_b else _product(a.mH, grad)
     return scaled(result.squeeze(-1) if terms.b.dim() == 1 else result, terms.alpha)
 
 

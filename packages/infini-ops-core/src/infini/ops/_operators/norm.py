@@ -60,17 +60,20 @@ def normalize(input: Tensor, eps: float) -> Tensor:
     return wide * wide.square().mean(-1, keepdim=True).add_(eps).rsqrt_()
 
 
+def _weighted(values: Tensor, weight: Tensor | None) -> Tensor:
+    return values if weight is None else values * widen(weight)
+
+
 def _norm_and_sum(
     input: Tensor, residual: Tensor, weight: Tensor | None, eps: float, *_: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The norm is of the sum as it is stored, so it equals `rms_norm` of that."""
     total = input + residual
-    norm = normalize(total, eps)
-    return norm if weight is None else norm * widen(weight), total
+    return _weighted(normalize(total, eps), weight), total
 
 
-def _input_gradient(grad: Tensor, input: Tensor, weight: Tensor, eps: float, *_: Any) -> Tensor:
-    wide, grad = widen(input), widen(grad) * weight
+def _input_gradient(grad: Tensor, input: Tensor, weight: Any, eps: float, *_: Any) -> Tensor:
+    wide, grad = widen(input), _weighted(widen(grad), weight)
     scale = (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
     norm = wide * scale
     return (grad - norm * (grad * norm).mean(-1, keepdim=True)) * scale
@@ -95,15 +98,18 @@ def _rms_norm_samples(make: Make) -> Iterator[dict[str, Any]]:
     for *rows, width in ((1,), (13, 4), (7, 32, 128), (3, 577), (300, 1032), (2, 40000)):
         yield {"input": make(*rows, width), "weight": make(width)}
     yield {"input": make(5, 4096), "weight": make(4096).float(), "eps": 0.5}
+    yield {"input": make(3, 136), "weight": None}
 
 
 def _sum_samples(make: Make, eps: str) -> Iterator[dict[str, Any]]:
+    yield {"input": make(3, 136), "residual": make(3, 136), "weight": None, eps: 0.01}
     for shape in ((1,), (13, 4), (3, 577), (2, 5, 128), (2, 131072)):
         weight = make(shape[-1]).float() if len(shape) > 2 else make(shape[-1])
         yield {"input": make(*shape), "residual": make(*shape), "weight": weight, eps: 0.01}
 
 
 _EPS_TRIALS = (1e-6, 2.5)
+_WEIGHT = Parameter("weight", nullable=True, nullable_since=2)
 
 DECLARATIONS = (
     Declaration(
@@ -111,17 +117,18 @@ DECLARATIONS = (
         "`input / sqrt(mean(input ** 2) + eps) * weight` over the last dimension",
         (
             Parameter("input", in_place=True),
-            Parameter("weight"),
+            _WEIGHT,
             Parameter("eps", Kind.NUMBER, 1e-6, trials=_EPS_TRIALS),
             output(),
         ),
         infer=lambda input, weight, eps, out: (_check(input, weight, eps=eps),),
-        reference=lambda input, weight, eps, out: (normalize(input, eps) * widen(weight),),
+        reference=lambda input, weight, eps, out: (_weighted(normalize(input, eps), weight),),
         sizes=row_sizes,
         flops=lambda input, *_: 4 * input.numel(),
         accuracy=Accuracy.POINTWISE,
         samples=_rms_norm_samples,
         short_forms=(ShortForm(("input", "weight", "out")),),
+        schema_version=2,
         gradients={
             "input": Gradient(_input_gradient, ("input", "weight")),
             "weight": Gradient(_weight_gradient, ("input",)),
@@ -134,7 +141,7 @@ DECLARATIONS = (
         (
             Parameter("input", in_place=True),
             Parameter("residual", in_place=True),
-            Parameter("weight"),
+            _WEIGHT,
             Parameter("eps", Kind.NUMBER, 1e-6, none_is_default=True, trials=_EPS_TRIALS),
             output(),
             output("residual_out"),
@@ -148,6 +155,7 @@ DECLARATIONS = (
         accuracy=Accuracy.POINTWISE,
         samples=lambda make: _sum_samples(make, "eps"),
         short_forms=(ShortForm(("input", "residual", "weight", "out", "residual_out")),),
+        schema_version=2,
         gradients={
             "input": _ADDEND_GRADIENT,
             "residual": _ADDEND_GRADIENT,

@@ -186,8 +186,8 @@ DECLARATIONS = (
         "a token for each row of `logits`, drawn from its `top_k` and `top_p` likeliest",
         (
             Parameter("logits"),
-            _per_row("top_k", trials=(50, 0, 3)),
-            _per_row("top_p", trials=(0.9, 0.5, 1)),
+            _per_row("top_k", none_means=0, trials=(50, 0, 3)),
+            _per_row("top_p", none_means=1.0, trials=(0.9, 0.5, 1)),
             Parameter("indices", default=None),
             Parameter("filter_apply_order", Kind.TEXT, "top_k_first"),
             Parameter("deterministic", Kind.FLAG, True),
@@ -195,7 +195,9 @@ DECLARATIONS = (
             _per_row("seed", None, trials=(1, 5 << 32, -7)),
             _per_row("offset", None, trials=(0, 9, 1 << 32)),
             output(),
-            _per_row("temperature", 1, keyword_only=True, trials=(1, 2, 1, 0)),
+            _per_row(
+                "temperature", 1, none_is_default=True, keyword_only=True, trials=(1, 2, 1, 0)
+            ),
         ),
         infer=_infer,
         reference=_reference,

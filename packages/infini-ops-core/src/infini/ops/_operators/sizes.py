@@ -1,10 +1,18 @@
-"""Coarse sizes for tuning signatures."""
+"""Sizes of tensors, and coarse ones for tuning signatures."""
 
 from __future__ import annotations
 
 import math
 
 import torch
+
+
+def span_bytes(tensor: torch.Tensor) -> int:
+    """From its first element to its last."""
+    if tensor.numel() == 0:
+        return 0
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.element_size()
 
 
 def bucket(size: int) -> int:

@@ -66,6 +66,7 @@ class Call:
 
         self._guards: list[Guard] = []
         self.allow_tf32 = False
+        self._rounding = ""  # What torch lets the factors of an fp32 product be rounded to.
         if self._results:
             self._guard_switches(self._results[0])
 
@@ -74,6 +75,11 @@ class Call:
         if result.dtype in _TF32_DTYPES and not self._on_cpu and is_product:
             self._guards.append((_torch_probes.tf32_setting, _torch_probes.tf32_setting()))
             self.allow_tf32 = _torch_probes.allows_tf32()
+            self._rounding = "tf32" if self.allow_tf32 else ""
+        elif result.dtype is torch.float32 and is_product:
+            self._rounding = _torch_probes.cpu_precision()
+            if self._rounding:  # A plan that was held to full precision stays right.
+                self._guards.append((_torch_probes.cpu_precision, self._rounding))
         # Integers may have been promoted to the default dtype.
         if result.convertible and getattr(self.arguments[0], "dtype", result.dtype) != result.dtype:
             self._guards.append((torch.get_default_dtype, torch.get_default_dtype()))
@@ -122,7 +128,7 @@ class Call:
         for position, result in zip(self._written, results, strict=True):
             dtype = self.arguments[position].dtype
             allowed = tolerance(
-                accuracy, computed.get(position, dtype), dtype, tf32=self.allow_tf32
+                accuracy, computed.get(position, dtype), dtype, rounding=self._rounding
             )
             expected.append(Expected(result.to(dtype), allowed, accuracy is Accuracy.ATTENTION))
         return expected

@@ -67,7 +67,7 @@ class Platform:
         declaration = DECLARATIONS.get(implementation.operator)
         if declaration is None:
             return "this infini-ops-core has no such operator"
-        if implementation.schema_version != declaration.schema_version:
+        if not 1 <= implementation.schema_version <= declaration.schema_version:
             return (
                 f"written for schema version {implementation.schema_version}, but this "
                 f"infini-ops-core has version {declaration.schema_version}"
@@ -91,6 +91,16 @@ class Platform:
                 f"{self.device}; choose from {list(filled)}, or see `infini-ops list-backends`"
             )
         return filled[index]
+
+    def defaults(self, operator: str) -> list[Slot]:
+        """Those that may serve unmeasured, best first. Slot 8 comes after them."""
+        found = []
+        for slot in self.slots[operator].values():
+            tested = self.owner if slot.backend._why_absent else slot.backend
+            is_trusted = tested is not None and tested.hardware_tested
+            if is_trusted and slot.implementation.unmeasured and slot.index != TORCH_SLOT:
+                found.append(slot)
+        return sorted(found, key=lambda slot: slot.index in _RESERVED_SLOTS)
 
     def search(self, call: Call) -> tuple[Slot, Search] | None:
         """The slot that takes the call's `extension`, and what that asks of it.

@@ -76,7 +76,10 @@ class Implementation:
         variants: Returns the names, beside `""`, that `prepare` should be timed with.
         extra_variants: Returns more such names, which only `infini-ops tune` times.
         synchronizes: It waits for the device, so it cannot be captured in a graph.
-        schema_version: The version of the operator's parameters that it was written for.
+        schema_version: The version of the operator's parameters that it was written for. It is
+            passed over for calls that use a later one's additions.
+        unmeasured: It may be the default, if its backend is `hardware_tested`. Turn this off if
+            it is slow to meet a new shape.
     """
 
     operator: str
@@ -91,6 +94,7 @@ class Implementation:
     extra_variants: Callable[[Call], Iterable[str]] | None = None
     synchronizes: bool = False
     schema_version: int = 1
+    unmeasured: bool = True
     # Reads the call's `extension`, and raises if that is not valid for it.
     _search: Callable[[Call], Search] | None = field(default=None, repr=False)
 

@@ -14,6 +14,8 @@ import torch
 
 from infini.ops import _native
 from infini.ops._errors import ArgumentValueError
+from infini.ops._interrupts import interruptible
+from infini.ops._text import printable
 from infini.ops.plugin._kv_cache import KVCacheLayout
 from infini.ops.plugin._platform import Platform
 from infini.ops.plugin._plugin import Plugin
@@ -36,17 +38,24 @@ class Registry:
     def plugins(self) -> list[Plugin]:
         """The built-in ones, then the rest by name."""
         with self._lock:
-            if self._plugins is None:
-                # Set first: a backend's import may call `register`.
-                self._plugins = [
-                    Plugin(name, "", functools.partial(importlib.import_module, name))
-                    for name in self.built_in
-                ]
-                points = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
-                for point in sorted(points, key=lambda point: point.name):
-                    version = point.dist.version if point.dist else ""
-                    self._add(Plugin(point.name, version, point.load))
-            return self._plugins
+            return self._discover() if self._plugins is None else self._plugins
+
+    @interruptible
+    def _discover(self) -> list[Plugin]:
+        try:
+            # Set first: a backend's import may call `register`.
+            self._plugins = [
+                Plugin(name, "", functools.partial(importlib.import_module, name))
+                for name in self.built_in
+            ]
+            points = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
+            for point in sorted(points, key=lambda point: point.name):
+                version = point.dist.version if point.dist else ""
+                self._add(Plugin(point.name, version, point.load))
+        except BaseException:
+            self._plugins = None  # Interrupted, so the next call looks again.
+            raise
+        return self._plugins
 
     def _add(self, plugin: Plugin) -> None:
         plugins = self.plugins()
@@ -81,6 +90,10 @@ class Registry:
     def platform(self, device: torch.device, warn: bool = True) -> Platform:
         if platform := self._platforms.get(device):
             return platform
+        return self._open(device, warn)
+
+    @interruptible
+    def _open(self, device: torch.device, warn: bool) -> Platform:
         with self._lock:
             plugins = self.plugins()
             if device not in self._platforms:
@@ -91,7 +104,7 @@ class Registry:
                 if plugin.failure and plugin not in self._warned:
                     self._warned.add(plugin)
                     warnings.warn(
-                        f"infini-ops skips backend `{plugin.name}`: {plugin.failure}",
+                        printable(f"infini-ops skips backend `{plugin.name}`: {plugin.failure}"),
                         RuntimeWarning,
                         stacklevel=2,
                     )

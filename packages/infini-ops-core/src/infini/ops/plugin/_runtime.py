@@ -18,12 +18,16 @@ from infini.ops.plugin._triton_runtime import TritonRuntime
 if TYPE_CHECKING:
     from infini.ops.plugin._call import Call
 
-_DEVICES_WITHOUT_STRIDES = ("lazy", "xla")
-
 
 def device_module(device: torch.device) -> Any:
     """`torch.cuda` or its like; `None` for the CPU and for a device without one."""
     return None if device.type == "cpu" else getattr(torch, device.type, None)
+
+
+@functools.cache
+def _cycles_per_second(device: torch.device) -> float:
+    properties = getattr(device_module(device), "get_device_properties", lambda _: None)
+    return 1e3 * float(getattr(properties(device.index), "clock_rate", 0) or 3e6)
 
 
 class Runtime:
@@ -76,7 +80,7 @@ class Runtime:
     def launcher(self, call: Call, kernel: _native.Kernel) -> Callable[..., None]:
         """A library's kernel as a `run`, for a backend that must see each call in Python first."""
         placement, count = _LaunchPlacement(self, call.device).native, len(call.arguments)
-        plan = _native.Plan(kernel, count, [], [], placement, [], [], False, False, False, "", None)
+        plan = _native.Plan(kernel, count, [], [], placement, [], [], False, False, "", None)
         return lambda *arguments: plan.repeat([arguments], 1)
 
     def measuring(self, device: torch.device) -> contextlib.AbstractContextManager[object]:
@@ -99,6 +103,26 @@ class Runtime:
         work()
         synchronize()
         return time.perf_counter() - started
+
+    def hold(self, device: torch.device, seconds: float) -> bool:
+        """Keeps the current stream busy for at least that long, or returns false.
+
+        Work that is issued meanwhile then runs at the device's own pace, as in a graph.
+        """
+        module = device_module(device)
+        if not (hasattr(module, "_sleep") and hasattr(module, "Event")):
+            return False
+        module._sleep(int(seconds * _cycles_per_second(device)))
+        return True
+
+    def captured(
+        self, device: torch.device, warm_up: Callable[[], object], work: Callable[[], object]
+    ) -> contextlib.AbstractContextManager[Callable[[], object] | None]:
+        """Gives what replays `work` as a graph on the current stream, or `None`.
+
+        `warm_up` must first run on the stream that is captured. No other thread uses the device.
+        """
+        return contextlib.nullcontext()
 
     def has_memory(self, device: torch.device, size: int) -> bool:
         """Whether that many bytes can be allocated; true if there is no telling."""
@@ -128,7 +152,10 @@ class Placement:
         module, native = device_module(device), torch._C
         self.dlpack_type, self.index = _torch_probes.device_codes[device]
         self.use = functools.partial(runtime.use, device)
-        self.is_capturing = functools.partial(runtime.is_capturing, device)
+        self.is_capturing: Callable[[], bool] = functools.partial(runtime.is_capturing, device)
+        if type(runtime).is_capturing is Runtime.is_capturing:
+            probe = f"_{device.type}_isCurrentStreamCapturing"
+            self.is_capturing = getattr(native, probe, self.is_capturing)
         self.current_stream = self.current_device = None
         if hasattr(module, "current_stream"):
             self.current_stream = getattr(
@@ -145,7 +172,7 @@ class Placement:
         self.native = _native.Placement(self)
 
     def _empty(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Any:
-        if self._device.type in _DEVICES_WITHOUT_STRIDES:
+        if self._device.type in _torch_probes.DEVICES_WITHOUT_MEMORY:
             return torch.empty(shape, dtype=dtype, device=self._device)
         return torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
 

@@ -34,7 +34,12 @@ class Slot:
         return self.implementation._search is not None
 
     def declines(self, call: Call) -> str | None:
-        declines = self.implementation.declines
+        declines, version = self.implementation.declines, self.implementation.schema_version
+        declaration = call._declaration
+        if version < declaration.schema_version and (
+            newer := declaration.why_newer(call.arguments, version)
+        ):
+            return newer
         try:
             reason = declines and declines(call)
         except Exception as error:
@@ -45,7 +50,7 @@ class Slot:
         """A string is the reason for declining. An implementation that raises declines."""
         implementation = self.implementation
         runner: Callable[..., Any] | _native.Kernel | str | None
-        if implementation.declines and (reason := self.declines(call)):
+        if reason := self.declines(call):
             return reason
         try:
             if call._is_empty:
@@ -94,9 +99,6 @@ class Candidate(NamedTuple):
         for position in call._omitted:
             tensor = call.arguments[position]
             outputs.append((position, tuple(tensor.shape), tensor.stride(), tensor.dtype))
-        guards_read_stream = False
-        for probe, _ in guards:
-            guards_read_stream |= probe is placement.is_capturing
         return _native.Plan(
             runner,
             len(call.arguments),
@@ -105,7 +107,6 @@ class Candidate(NamedTuple):
             placement.native,
             outputs,
             [*call._guards, *guards],
-            guards_read_stream,
             index == TORCH_SLOT and runner is not None,
             releases_gil,
             f"`{call.operator}` failed in slot {index}",

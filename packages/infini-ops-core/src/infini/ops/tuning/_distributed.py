@@ -7,11 +7,13 @@ from typing import Any
 import torch.distributed as dist
 
 from infini.ops import _native
+from infini.ops._interrupts import interruptible
 from infini.ops.tuning import _format
 from infini.ops.tuning._entry import merge
 from infini.ops.tuning._store import current_store
 
 
+@interruptible
 def synchronize(group: Any = None) -> None:
     """Gives every rank of `group` all that any of them knows; the latest result of each wins.
 

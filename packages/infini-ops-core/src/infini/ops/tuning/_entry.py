@@ -21,6 +21,7 @@ class Outcome(NamedTuple):
     variant: str = ""
     seconds: float | None = None
     reason: str = ""
+    shape_seconds: float | None = None  # What its first call on each shape stalls for.
 
 
 class Entry(NamedTuple):
@@ -28,6 +29,7 @@ class Entry(NamedTuple):
     ranking: tuple[Outcome, ...]
     rejected: tuple[Outcome, ...] = ()
     partial: bool = False  # Some variants were left for `infini-ops tune`.
+    in_graph: tuple[Outcome, ...] = ()  # By the device's time alone, where that can be measured.
 
 
 Entries = dict[Key, Entry]

@@ -9,12 +9,14 @@ import re
 from typing import Any
 
 from infini.ops._errors import InfiniOpsError
+from infini.ops._text import count_values
 from infini.ops.tuning._entry import Entries, Entry, Environment, Key, Outcome
 
 FORMAT = "infini-ops-tuning"
 VERSION = 1
 MAX_BYTES = 64 << 20
 MAX_DEPTH = 16
+MAX_VALUES = 8_000_000  # More than `MAX_BYTES` of entries have.
 
 _OPENING = f'{{"format": "{FORMAT}"'
 _NUMBERS = (float, int)
@@ -57,6 +59,8 @@ def _parse(data: bytes) -> Entries:
     text = data.decode(json.detect_encoding(data), errors="replace").strip()
     if not text:
         return {}
+    if count_values(text) > MAX_VALUES:
+        raise FormatError(f"it holds more than {MAX_VALUES:,} values")
     if _is_too_deep(text.encode()):
         raise FormatError(f"it nests more than {MAX_DEPTH} levels deep")
     try:
@@ -92,24 +96,28 @@ def _read_outcomes(records: Any) -> tuple[Outcome, ...]:
             raise ValueError("`backend`, `implementation`, `variant` and `reason` must be strings")
         if seconds is not None and not (type(seconds) in _NUMBERS and 0 <= seconds < 1e18):
             raise ValueError("`seconds` must be a number that is not negative")
-        outcomes.append(_new(Outcome, (backend, implementation, variant, seconds, reason)))
+        stall = get("shape_seconds")
+        if stall is not None and not (type(stall) in _NUMBERS and 0 <= stall < 1e18):
+            raise ValueError("`shape_seconds` must be a number that is not negative")
+        outcomes.append(_new(Outcome, (backend, implementation, variant, seconds, reason, stall)))
     return tuple(outcomes)
 
 
 def _read_entry(record: Any, environment: Environment) -> tuple[Key, Entry]:
     get = record.get if type(record) is dict else {}.get
     operator, signature, recorded = get("operator"), get("signature"), get("recorded", 0)
-    ranking, rejected = get("ranking"), get("rejected", [])
+    ranking, rejected, in_graph = get("ranking"), get("rejected", []), get("in_graph", [])
     if not type(operator) is type(signature) is str:
         raise ValueError("`operator` and `signature` must be strings")
-    if not type(ranking) is type(rejected) is list:
-        raise ValueError("`ranking` and `rejected` must be lists")
+    if not type(ranking) is type(rejected) is type(in_graph) is list:
+        raise ValueError("`ranking`, `rejected` and `in_graph` must be lists")
     if not (type(recorded) in _NUMBERS and 0 <= recorded < 1e18):
         raise ValueError("`recorded` must be a Unix time")
     outcomes = _read_outcomes(ranking), _read_outcomes(rejected) if rejected else ()
+    replayed = _read_outcomes(in_graph) if in_graph else ()
     return (
         _new(Key, (environment, operator, signature)),
-        _new(Entry, (recorded, *outcomes, get("partial") is True)),
+        _new(Entry, (recorded, *outcomes, get("partial") is True, replayed)),
     )
 
 
@@ -145,6 +153,8 @@ def entry_record(key: Key, entry: Entry) -> dict[str, Any]:
         "recorded": entry.recorded,
         "ranking": [outcome_record(outcome) for outcome in entry.ranking],
     }
+    if entry.in_graph:
+        record["in_graph"] = [outcome_record(outcome) for outcome in entry.in_graph]
     if entry.rejected:
         record["rejected"] = [outcome_record(outcome) for outcome in entry.rejected]
     if entry.partial:

@@ -15,6 +15,7 @@ import torch
 
 from infini.ops import _native, _settings
 from infini.ops._errors import ArgumentValueError, InfiniOpsError
+from infini.ops._interrupts import interruptible, raise_if_interrupted
 from infini.ops._profiling import named_range
 from infini.ops.plugin._call import Call, Guard
 from infini.ops.plugin._platform import Platform
@@ -33,6 +34,7 @@ _MAX_RETRY_DELAY = 4096
 
 _mode_overrides: list[list[str]] = []
 _tunings = 0
+misses: set[Key] = set()
 _device_locks: dict[torch.device, threading.RLock] = {}
 _memory_failures: collections.Counter[Key] = collections.Counter()
 
@@ -42,20 +44,23 @@ os.register_at_fork(after_in_child=_device_locks.clear)
 @dataclass(frozen=True)
 class Stats:
     tunings: int  # Signatures that this process has measured.
+    misses: int = 0  # Signatures that ran unmeasured, because nothing was stored.
 
 
 @dataclass
 class Answer:
     entry: Entry | None = None
     is_fresh: bool = False
+    missed: Key | None = None  # What `infini-ops tune` would have to store.
     guards: list[Guard] = field(default_factory=list)
 
 
 def stats() -> Stats:
     """What the tuner has done in this process."""
-    return Stats(_tunings)
+    return Stats(_tunings, len(misses))
 
 
+@interruptible
 def flush() -> None:
     """Writes pending results now, instead of within a few seconds."""
     flush_all()
@@ -117,10 +122,13 @@ def consult(call: Call, platform: Platform, may_measure: bool) -> Answer:
     answer = Answer(store.get(key))
     if call._on_cpu and _is_contested(call, platform):
         answer.guards.append((torch.get_num_threads, torch.get_num_threads()))
-    if answer.entry or active_mode == "frozen" or not may_measure:
+    is_frozen = active_mode == "frozen"
+    if answer.entry or not (is_frozen or _is_worth_measuring(call, platform)):
         return answer
-    model = measurable(call) if _is_worth_measuring(call, platform) else None
-    if model is None or memory_needed(model, platform) > MEMORY_BUDGET:
+    if (model := measurable(call)) is None:
+        return answer
+    answer.missed = key
+    if is_frozen or not may_measure or memory_needed(model, platform) > MEMORY_BUDGET:
         return answer
     try:
         answer.entry, answer.is_fresh = _measure(model, platform, key)
@@ -137,7 +145,7 @@ def consult(call: Call, platform: Platform, may_measure: bool) -> Answer:
 def tune_ahead(call: Call, platform: Platform) -> bool:
     """Times every variant, in any mode and within free memory. False if that was done before."""
     key, store = key_of(call, platform), current_store()
-    if call._is_empty or _suffices(store.get(key), thorough=True):
+    if call._is_empty or _is_complete(store.get(key), platform):
         return False
     if _is_worth_measuring(call, platform):
         model = measurable(call)
@@ -147,8 +155,12 @@ def tune_ahead(call: Call, platform: Platform) -> bool:
     return True
 
 
-def _suffices(entry: Entry | None, thorough: bool) -> bool:
-    return entry is not None and not (thorough and entry.partial)
+def _is_complete(entry: Entry | None, platform: Platform) -> bool:
+    """Earlier releases timed nothing for graphs."""
+    if entry is None or entry.partial:
+        return False
+    is_timed = any(outcome.seconds for outcome in entry.ranking[:1])
+    return bool(entry.in_graph) or not (is_timed and platform.runtime.hold(platform.device, 0))
 
 
 def _is_contested(call: Call, platform: Platform) -> bool:
@@ -170,10 +182,11 @@ def _measure(
     store, runs = current_store(), Runs(_settings.tuning_warmup(), _settings.tuning_repeat())
     # One at a time on a device: rivals for it would spoil the timings.
     with _device_locks.setdefault(call.device, threading.RLock()):
-        if (entry := store.get(key)) and _suffices(entry, thorough):
+        if (entry := store.get(key)) and (not thorough or _is_complete(entry, platform)):
             return entry, False
         with named_range("tuning.measure"):
             entry = tune(call, platform, runs, thorough)
+        raise_if_interrupted()
         store.put(key, entry)
         _tunings += 1
     return entry, True

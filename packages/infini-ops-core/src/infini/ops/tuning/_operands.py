@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from infini.ops._native import misalignment
+from infini.ops._native import ALIGNMENT, misalignment
 from infini.ops._operators.declaration import Kind, Parameter
 from infini.ops._operators.dtypes import compute_dtype, is_integral
+from infini.ops._operators.sizes import span_bytes
 from infini.ops.plugin._call import Call
 
 # Larger tensors repeat this many random values. A prime, so that no row repeats another soon.
 _PERIOD = 65537
 _WORD = 8
+_LINE_BYTES = 128
+# A stand-in keeps its strides if it spans no more than this, or this many times its elements.
+_SMALL_SPAN_BYTES = 1 << 20
+_MAX_SPREAD = 8
 
 
 def random_values(count: int, dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
@@ -31,12 +37,33 @@ def random_values(count: int, dtype: torch.dtype, generator: torch.Generator) ->
     return values.add_(values.sgn(), alpha=0.25).to(dtype)
 
 
-def span_bytes(tensor: torch.Tensor) -> int:
-    """From its first element to its last."""
-    if tensor.numel() == 0:
-        return 0
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.element_size()
+def _closed_up(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> list[int]:
+    """Each gap as small as it can be while it stays one, and as aligned."""
+    closed, covered, reach = list(strides), 1, 1
+    for dim in sorted(range(len(shape)), key=strides.__getitem__):
+        size, stride = shape[dim], strides[dim]
+        if size == 1 or stride == 0:
+            continue
+        if stride < reach:  # Its dimensions are tangled.
+            return list(strides)
+        unit = max((_LINE_BYTES if covered * itemsize >= _LINE_BYTES else ALIGNMENT) // itemsize, 1)
+        gap = (stride - covered - 1) % unit + 1 if stride > covered else 0
+        closed[dim] = covered + gap
+        covered, reach = covered + (size - 1) * closed[dim], reach + (size - 1) * stride
+    return closed
+
+
+def compact_strides(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> Sequence[int]:
+    """For a stand-in, which need not span the matrix that a column was cut from."""
+    span = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if span * itemsize <= _SMALL_SPAN_BYTES or span <= _MAX_SPREAD * math.prod(shape):
+        return strides
+    return _closed_up(shape, strides, itemsize)
+
+
+def compacted(tensor: torch.Tensor) -> torch.Tensor:
+    strides = compact_strides(tensor.shape, tensor.stride(), tensor.element_size())
+    return tensor if strides == tensor.stride() else tensor.as_strided(tensor.shape, strides)
 
 
 def distinct_elements(target: torch.Tensor, values: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -44,6 +71,11 @@ def distinct_elements(target: torch.Tensor, values: Any) -> tuple[torch.Tensor, 
     first = tuple(slice(None if stride else 1) for stride in target.stride())
     part = torch.as_tensor(values, device="cpu").expand(target.shape)[first]
     return target[first], part.to(target.device, target.dtype)
+
+
+def _as_number(valid: Any, model: Any) -> Any:
+    """Keeps the argument's type, which the candidates are prepared for."""
+    return type(model)(valid.flatten()[0].item() if isinstance(valid, torch.Tensor) else valid)
 
 
 class _Input(NamedTuple):
@@ -86,13 +118,11 @@ class Operands:
         return buffer.as_strided(model.shape, model.stride(), offset)
 
     def _set(self, position: int, valid: Any) -> None:
-        """Keeps the argument's type, which the candidates are prepared for."""
         target = self._values[position]
         if isinstance(target, torch.Tensor):
             self._valid.append(distinct_elements(target, valid))
         elif target is not None:
-            number = valid.flatten()[0].item() if isinstance(valid, torch.Tensor) else valid
-            self._values[position] = type(target)(number)
+            self._values[position] = _as_number(valid, target)
 
     def restore(self, written_only: bool = False) -> None:
         for buffer, block, is_written in self._inputs:
@@ -126,6 +156,19 @@ class Operands:
                 arguments[position] = type(arguments[position])(options[trial % len(options)])
             trials.append(tuple(arguments))
         return trials
+
+
+def with_valid_values(call: Call) -> Call:
+    """Writes indices and lengths that suit its shapes to the call's own tensors."""
+    declaration, arguments = call._declaration, list(call.arguments)
+    generator = torch.Generator().manual_seed(0)
+    for name, valid in declaration.valid_values(generator, *arguments).items():
+        position = declaration.positions[name]
+        if isinstance(target := arguments[position], torch.Tensor):
+            torch.Tensor.copy_(*distinct_elements(target, valid))
+        elif target is not None:
+            arguments[position] = _as_number(valid, target)
+    return call._with(arguments)
 
 
 def with_cold_weights(call: Call, arguments: Sequence[Any], copies: int) -> list[tuple[Any, ...]]:

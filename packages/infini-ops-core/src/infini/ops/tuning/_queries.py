@@ -11,6 +11,7 @@ import torch
 from infini.ops import _native
 from infini.ops._config import Config, checked_index, resolve_config
 from infini.ops._errors import ArgumentTypeError, ArgumentValueError
+from infini.ops._interrupts import interruptible
 from infini.ops._operators.autocast import autocast
 from infini.ops._operators.binding import bind
 from infini.ops._operators.checking import check_storage
@@ -46,6 +47,7 @@ def describe_call(
     return Call(declaration, autocast(declaration, values), config), config
 
 
+@interruptible
 def lookup(operator: Any, /, *args: Any, **kwargs: Any) -> int | None:
     """The slot stored for `operator(*args, **kwargs)`, or `None`. Never measures."""
     call, _ = describe_call(operator, args, kwargs)
@@ -55,6 +57,7 @@ def lookup(operator: Any, /, *args: Any, **kwargs: Any) -> int | None:
     return next((slot.index for slot, _ in resolve(ranking, call, platform)), None)
 
 
+@interruptible
 def record(operator: Any, /, *args: Any, implementation_index: int, **kwargs: Any) -> None:
     """Stores a slot as the choice for `operator(*args, **kwargs)`, unchecked and untimed."""
     call, _ = describe_call(operator, args, kwargs)
@@ -62,12 +65,14 @@ def record(operator: Any, /, *args: Any, implementation_index: int, **kwargs: An
     chosen = name_of(platform.slot(call.operator, checked_index(implementation_index)))
     key, store = key_of(call, platform), current_store()
     old = store.get(key) or Entry(0, ())
-    leaders = [outcome for outcome in old.ranking if outcome[:2] == chosen[:2]] or [chosen]
+    # With no stall on record, nothing overtakes the choice later.
+    ranking = [outcome._replace(shape_seconds=None) for outcome in old.ranking]
+    leaders = [outcome for outcome in ranking if outcome[:2] == chosen[:2]] or [chosen]
     store.put(
         key,
         Entry(
             round(max(time.time(), old.recorded + 0.001), 3),
-            (*leaders, *(outcome for outcome in old.ranking if outcome[:2] != chosen[:2])),
+            (*leaders, *(outcome for outcome in ranking if outcome[:2] != chosen[:2])),
             tuple(outcome for outcome in old.rejected if outcome[:3] != leaders[0][:3]),
         ),
     )

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import itertools
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeVar
 
 Name = TypeVar("Name")
+Samples = dict[Name, list[float]]  # One for each round that it took part in.
 
 ROUNDS = 11
 MIN_ROUNDS = 3
@@ -18,32 +21,30 @@ TIME_BUDGET = 0.5
 
 
 def race(
-    samplers: Mapping[Name, Callable[[], float]], favourite: Name | None, rounds: int | None = None
-) -> dict[Name, float]:
-    """Median seconds, best first. `favourite` leads unless it is beaten repeatedly by `MARGIN`.
+    samplers: Mapping[Name, Callable[[], Sequence[float]]],
+    favourite: Name | None,
+    rounds: int | None = None,
+) -> list[dict[Name, float]]:
+    """For each of the measures in a sample: median seconds, best first.
 
-    Samples are interleaved, and compared only within a round, so that a change of clock speed or
-    load falls on all alike. Explicit `rounds` are all run.
+    `favourite` leads unless it is beaten repeatedly by `MARGIN`. Samples are interleaved, and
+    compared only within a round, so that a change of clock speed or load falls on all alike.
+    Explicit `rounds` are all run.
     """
-    samples: dict[Name, list[float]] = {name: [] for name in samplers}
-    running, dropped = list(samplers), list[Name]()
+    measures: dict[int, Samples[Name]] = {}
+    running = list(samplers)
     for done in range(1, (rounds or ROUNDS) + 1):
         for name in running if done % 2 else reversed(running):
-            samples[name].append(max(samplers[name](), 1e-12))
+            for measure, seconds in enumerate(samplers[name]()):
+                measures.setdefault(measure, {}).setdefault(name, []).append(max(seconds, 1e-12))
         if rounds is not None or done < MIN_ROUNDS:
             continue
-        order = _ordered(running, samples)
-        hopeless = [n for n in order[1:] if min(_ratios(samples[n], samples[order[0]])) > HOPELESS]
-        running, dropped = [name for name in running if name not in hopeless], hopeless + dropped
-        taken = [time for times in samples.values() for time in times]
-        if len(running) == 1 or len(taken) >= SAMPLE_BUDGET or sum(taken) > TIME_BUDGET:
+        hopeful = [_hopeful(running, samples) for samples in measures.values()]
+        running = [name for name in running if any(name in names for names in hopeful)]
+        taken = [time for times in measures[0].values() for time in times]
+        if max(map(len, hopeful)) == 1 or len(taken) >= SAMPLE_BUDGET or sum(taken) > TIME_BUDGET:
             break
-
-    order = _ordered(running, samples) + dropped
-    if favourite is not None:
-        winners = [name for name in order if _beats(samples[name], samples[favourite])]
-        order = list(dict.fromkeys([*winners, favourite, *order]))
-    return {name: _median(samples[name]) for name in order}
+    return [_ranked(samples, favourite) for samples in measures.values()]
 
 
 def _median(values: list[float]) -> float:
@@ -56,9 +57,23 @@ def _ratios(times: list[float], others: list[float]) -> list[float]:
     return [time / other for time, other in zip(times, others, strict=False)]
 
 
-def _ordered(names: list[Name], samples: Mapping[Name, list[float]]) -> list[Name]:
-    best = [min(times) for times in zip(*(samples[name] for name in names), strict=True)]
+def _ordered(names: Collection[Name], samples: Samples[Name]) -> list[Name]:
+    rounds = itertools.zip_longest(*(samples[name] for name in names), fillvalue=math.inf)
+    best = list(map(min, rounds))
     return sorted(names, key=lambda name: _median(_ratios(samples[name], best)))
+
+
+def _hopeful(names: list[Name], samples: Samples[Name]) -> list[Name]:
+    leader = samples[_ordered(names, samples)[0]]
+    return [name for name in names if min(_ratios(samples[name], leader)) <= HOPELESS]
+
+
+def _ranked(samples: Samples[Name], favourite: Name | None) -> dict[Name, float]:
+    order = _ordered(samples, samples)
+    if favourite is not None:
+        winners = [name for name in order if _beats(samples[name], samples[favourite])]
+        order = list(dict.fromkeys([*winners, favourite, *order]))
+    return {name: _median(samples[name]) for name in order}
 
 
 def _beats(challenger: list[float], holder: list[float]) -> bool:

@@ -60,8 +60,8 @@ def signature(call: Call, sizes: Mapping[str, object] | None = None) -> str:
     if sizes is None:
         sizes = call._declaration.sizes(*call.arguments)
     words = [f"{name}={size}" for name, size in sizes.items()] + _argument_words(call)
-    if call.allow_tf32:
-        words.append("tf32")
+    if call._rounding:
+        words.append(call._rounding)
     if call._on_cpu:
         words.append(f"threads={torch.get_num_threads()}")
     if call.extension:

@@ -8,11 +8,13 @@ import warnings
 from pathlib import Path
 
 from infini.ops import _settings
+from infini.ops._text import printable
 from infini.ops.tuning import _file
 from infini.ops.tuning._entry import Entries, Entry, Key
 from infini.ops.tuning._format import DamagedError, FormatError
 
 WRITE_DELAY = 2.0
+WRITER_NAME = "infini-ops-tuning"
 
 
 class Store:
@@ -64,7 +66,7 @@ class Store:
         if self._writer is None:
             _file.lock_type()  # A fork in the midst of the writer's import would hang the child.
             # Not a daemon, so that exit waits for it, in `multiprocessing` workers too.
-            writer = threading.Thread(target=self._write, name="infini-ops-tuning", daemon=False)
+            writer = threading.Thread(target=self._write, name=WRITER_NAME, daemon=False)
             try:
                 writer.start()
             except RuntimeError:
@@ -108,9 +110,8 @@ class Store:
             return True
 
     def _notify(self, message: str) -> None:
-        warnings.warn(
-            f"infini-ops: the tuning file {self.path} {message}", RuntimeWarning, stacklevel=2
-        )
+        text = printable(f"infini-ops: the tuning file {self.path} {message}")
+        warnings.warn(text, RuntimeWarning, stacklevel=2)
 
     def _warn(self, message: str) -> None:
         if not self._has_warned:

@@ -8,14 +8,17 @@ import time
 import torch
 
 from infini.ops import _torch_probes
+from infini.ops._operators.sizes import span_bytes
 from infini.ops.plugin._call import Call
 from infini.ops.plugin._platform import Platform
 from infini.ops.plugin._slot import TORCH_SLOT
-from infini.ops.tuning._candidates import offered, requested
+from infini.ops.tuning import _replay
+from infini.ops.tuning._candidates import name_of, offered, requested
 from infini.ops.tuning._entry import Entry
-from infini.ops.tuning._operands import Operands, span_bytes, with_cold_weights
+from infini.ops.tuning._operands import Operands, compacted, with_cold_weights
 from infini.ops.tuning._race import race
 from infini.ops.tuning._sampler import Runs, Sampler
+from infini.ops.tuning._stalls import find_stalls
 from infini.ops.tuning._verification import find_faults
 
 MEMORY_BUDGET = 4 << 30
@@ -34,13 +37,19 @@ def _weight_copies(call: Call, platform: Platform) -> tuple[int, int]:
 
 
 def measurable(call: Call) -> Call | None:
-    """The call as it is tuned, with no more of a cache than that needs, if it can be."""
+    """The call as it is tuned, with no more memory than that needs, if it can be."""
     declaration = call._declaration
     substitutes = declaration.substitutes(*call.arguments)
     if substitutes is None:
         return None
+
+    def compact(value: object) -> object:
+        if isinstance(value, list | tuple):
+            return tuple(map(compact, value))
+        return compacted(value) if isinstance(value, torch.Tensor) else value
+
     given = zip(declaration.positions, call.arguments, strict=True)
-    return call._with([substitutes.get(name, value) for name, value in given])
+    return call._with([compact(substitutes.get(name, value)) for name, value in given])
 
 
 def memory_needed(call: Call, platform: Platform) -> int:
@@ -76,28 +85,43 @@ def tune(call: Call, platform: Platform, runs: Runs, thorough: bool) -> Entry:
         operand_sets = itertools.cycle(sets)
         # Allocating slows a candidate that the host limits, and none that the device does.
         timed = stand_in._allocating()
+        is_apart = platform.runtime.hold(call.device, 0)
         samplers = {
-            name: Sampler(candidate.plan(timed, platform.placement), operand_sets, platform, runs)
+            name: Sampler(
+                candidate.plan(timed, platform.placement),
+                operand_sets,
+                platform,
+                runs,
+                is_apart and not candidate.slot.implementation.synchronizes,
+            )
             for name, candidate in candidates.items()
             if name not in faults
         }
-        trusted = (
-            name
-            for name, candidate in candidates.items()
-            if name in samplers
-            and candidate.slot.index <= TORCH_SLOT
-            and candidate.slot.backend.hardware_tested
+        trusted = map(
+            name_of, [*platform.defaults(call.operator), platform.slot(call.operator, TORCH_SLOT)]
         )
-        favourite = next(trusted, None)
-        timings = race(samplers, favourite, runs.samples) if samplers else {}
-    faults |= {name: sampler.fault for name, sampler in samplers.items() if sampler.fault}
+        favourite = next((name for name in trusted if name in samplers), None)
+        eager, in_graph = race(samplers, favourite, runs.samples) if samplers else ({}, {})
+        faults |= {name: sampler.fault for name, sampler in samplers.items() if sampler.fault}
+        ranked = {name: candidates[name] for name in eager if name not in faults}
+        in_graph = {name: in_graph[name] for name in in_graph if is_apart and name in ranked}
+        if _replay.is_alone():
+            in_graph = _replay.settled(in_graph, samplers, len(sets))
+        else:
+            field.is_partial |= bool(_replay.contenders(in_graph)) and not thorough
+        stalls = dict(find_stalls(stand_in, ranked, platform))
+    ranking = [
+        name._replace(seconds=_rounded(eager[name]), shape_seconds=_rounded(stalls.get(name)))
+        for name in sorted(ranked, key=stalls.__contains__)
+    ]
     return Entry(
         round(time.time(), 3),
-        tuple(
-            name._replace(seconds=float(f"{seconds:.4g}"))
-            for name, seconds in timings.items()
-            if name not in faults
-        ),
+        tuple(ranking),
         tuple(name._replace(reason=reason[:300]) for name, reason in faults.items()),
         field.is_partial,
+        tuple(name._replace(seconds=_rounded(seconds)) for name, seconds in in_graph.items()),
     )
+
+
+def _rounded(seconds: float | None) -> float | None:
+    return seconds and float(f"{seconds:.4g}")

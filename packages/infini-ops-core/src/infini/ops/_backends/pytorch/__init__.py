@@ -38,4 +38,7 @@ def infini_ops_backend() -> Backend:
 
 @hookimpl
 def infini_ops_implementations() -> list[Implementation]:
-    return [Implementation(name, 8, prepare=_prepare, name="eager") for name in DECLARATIONS]
+    return [
+        Implementation(name, 8, prepare=_prepare, name="eager", schema_version=d.schema_version)
+        for name, d in DECLARATIONS.items()
+    ]

@@ -65,10 +65,12 @@ def _cat(call: Call) -> Run | None:
     return lambda tensors, dim, out: torch.cat(tensors, dim, out=out)
 
 
-def _rms_norm(call: Call) -> Run:
-    if _HAS_FP32_RMS_NORM and call["weight"].dtype == call["input"].dtype:
-        shape = tuple(call["weight"].shape)
+def _rms_norm(call: Call) -> Run | None:
+    given, shape = call["weight"], tuple(call["input"].shape[-1:])
+    if _HAS_FP32_RMS_NORM and (given is None or given.dtype == call["input"].dtype):
         return lambda input, weight, eps, out: out.copy_(torch.rms_norm(input, shape, weight, eps))
+    if given is None:
+        return None
     return lambda input, weight, eps, out: torch.mul(normalize(input, eps), weight, out=out)
 
 

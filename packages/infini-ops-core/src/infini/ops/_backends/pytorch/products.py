@@ -5,6 +5,7 @@ Only `out=` overloads are used: autocast leaves them alone, as it does the other
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from infini.ops._operators.matrix import TERMS
+from infini.ops import _torch_probes
+from infini.ops._operators.matrix import TERMS, Terms, has_leaking_tail, padded
 from infini.ops.plugin import Call
 
 _HAS_CPU_FP16 = torch.__version__ >= "2.3"
@@ -21,6 +23,9 @@ _HAS_CPU_FP16 = torch.__version__ >= "2.3"
 def _multiply(a: Tensor, b: Tensor, c: Tensor | None, alpha: Any, beta: Any, out: Tensor) -> None:
     """`a`, `b` and `out` are all matrices, or all batches of one size."""
     batched = out.dim() == 3
+    if alpha == 0 and out.is_floating_point():  # Torch's bf16 batches would be left unwritten.
+        out.zero_() if c is None or beta == 0 else out.copy_(c * beta)
+        return
     if c is None or beta == 0:
         if alpha == 1:
             (torch.bmm if batched else torch.mm)(a, b, out=out)
@@ -54,6 +59,11 @@ def _flatten_and_multiply(
         out.copy_(target.view(out.shape))
 
 
+def _pad_and_multiply(terms_of: Callable[..., Terms], *arguments: Any) -> None:
+    terms = terms_of(*arguments[:-1])
+    _flatten_and_multiply(*padded(*terms.factors()), *terms[2:5], arguments[-1])
+
+
 def _linear_of_matrices(input: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
     if bias is None:
         torch.mm(input, weight.t(), out=out)
@@ -68,11 +78,15 @@ def _route(call: Call) -> Callable[..., Any] | None:
     # mishandles some strided batches.
     out = call.arguments[-1]
     dense = out.is_contiguous() and out.stride()[-2:] == (*out.shape[-1:], 1)
+    terms_of = TERMS[call.operator]
+    if call._on_cpu and _torch_probes.has_amx:
+        terms = terms_of(*call.arguments[:-1])
+        if has_leaking_tail(terms.a, terms.shapes()[0][-1]):
+            return functools.partial(_pad_and_multiply, terms_of)
     if call.operator == "linear" and dense:
         input, weight, _, _ = call.arguments
         if input.dim() == weight.dim() == 2:
             return _linear_of_matrices
-    terms_of = TERMS[call.operator]
     a, b, c, *_ = terms_of(*call.arguments[:-1])
     direct = (a.dim() == b.dim() == 2 and (dense or c is None)) or (
         a.dim() == b.dim() == 3 and dense and a.shape[0] == b.shape[0]

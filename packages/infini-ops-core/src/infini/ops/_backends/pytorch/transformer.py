@@ -9,8 +9,12 @@ from torch import Tensor
 
 from infini.ops._native import misalignment
 from infini.ops._operators.attention.decode import append_and_attend
-from infini.ops._operators.attention.dense import attend_fused, has_aligned_rows, has_fused_kernel
-from infini.ops._operators.dtypes import widen
+from infini.ops._operators.attention.dense import (
+    attend_fused,
+    has_aligned_rows,
+    has_fused_kernel,
+    widen_16_bits,
+)
 from infini.ops._operators.embedding import limit_norms, look_up
 from infini.ops._operators.kv_cache import write_caches
 from infini.ops._torch_probes import without_autocast
@@ -42,8 +46,7 @@ def _dense_attention(call: Call) -> Run | None:
     given = [tensor for tensor in tensors if tensor is not None]
     if not call._on_cpu and any(misalignment(t) or not has_aligned_rows(t) for t in given):
         return None
-    # On the CPU it would round partial results to 16 bits.
-    prepare = widen if call._on_cpu else lambda tensor: tensor
+    prepare = widen_16_bits if call._on_cpu else lambda tensor: tensor
 
     def run(*arguments: Any) -> None:
         with without_autocast():

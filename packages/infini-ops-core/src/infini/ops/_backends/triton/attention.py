@@ -18,7 +18,7 @@ _MAX_DEPTH = 256
 _MAX_SIZE = 1 << 24
 _NO_WINDOW = 1 << 29
 _FEW_ROWS = 16
-_RARE_OPTIONS = ("alibi_slopes", "rotary_cos", "cache_leftpad")
+_RARE_OPTIONS = ("rotary_cos", "cache_leftpad")
 
 
 def _options(*tiles: tuple[int, int, int, int]) -> list[Options]:
@@ -85,7 +85,7 @@ def _launch(call: Call, BLOCK_M: int, BLOCK_N: int) -> Launch:
     else:
         operands = _heads(call, k="k_cache", v="v_cache", new_k="k", new_v="v")
     table_name = "block_table" if _given(call, "cache_batch_idx") is None else "cache_batch_idx"
-    table, lse = call[table_name], call["softmax_lse"]
+    table, lse, slopes = call[table_name], call["softmax_lse"], call["alibi_slopes"]
     left, right = (_NO_WINDOW if n < 0 else min(n, _NO_WINDOW) for n in call["window_size"])
     return Launch(
         ((tiles + batch + 1 if is_packed else tiles * batch) * kv_heads,),
@@ -100,6 +100,8 @@ def _launch(call: Call, BLOCK_M: int, BLOCK_N: int) -> Launch:
         else [0, *lse.stride()[-2:], 0 if is_packed else lse.stride(0)],
         table=table_name,
         table_strides=None if table is None else [table.stride(-1), table.stride(0)],
+        alibi="alibi_slopes",
+        alibi_strides=None if slopes is None else [*slopes.stride()[::-1], 0][:2],
         scale=depth**-0.5 if call["softmax_scale"] is None else "softmax_scale",
         batch=batch,
         queries=queries,
@@ -127,7 +129,7 @@ def _declines(call: Call) -> str | None:
         return "it takes no empty `q`"
     if q.shape[-1] > _MAX_DEPTH or max(q.shape[-3:-1].numel(), _capacity(call)) > _MAX_SIZE:
         return f"it takes heads of up to {_MAX_DEPTH}, and up to {_MAX_SIZE} keys or query heads"
-    return planning.declines_dtypes(call, "q")
+    return planning.declines_dtypes(call, "q", "alibi_slopes")
 
 
 KERNELS = dict.fromkeys(

@@ -13,9 +13,12 @@ from typing import Any
 import torch
 
 from infini.ops._errors import ArgumentValueError
+from infini.ops._text import read_text
 
 _MAX_BYTES = 64 << 20
 _MAX_DEPTH = 32
+_MAX_ITEMS = 10_000  # In a list or an object.
+_MAX_DIMENSIONS = 64
 _SHORT_DTYPES = {"fp": "float", "f": "float", "bf": "bfloat", "i": "int", "u": "uint"}
 _FLAG_WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -42,23 +45,18 @@ def _check_depth(value: Any, depth: int = 0) -> None:
             _check_depth(item, depth + 1)
 
 
-def read_objects(path: Path) -> list[Any]:
+def read_objects(path: Path, max_objects: int, max_values: int) -> list[Any]:
     """The file's one object, or its list."""
+    text = read_text(path, _MAX_BYTES, max_values)
     try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-        if len(data) > _MAX_BYTES:
-            raise ArgumentValueError(f"it is over {_MAX_BYTES >> 20} MiB; split it")
-        value = json.loads(data, object_pairs_hook=_unique, parse_float=_finite, parse_constant=str)
+        value = json.loads(text, object_pairs_hook=_unique, parse_float=_finite, parse_constant=str)
         _check_depth(value)
-    except OSError as error:
-        raise ArgumentValueError(f"it cannot be read: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ArgumentValueError("it is not Unicode text; save it as UTF-8") from None
     except RecursionError:
         raise ArgumentValueError(f"it nests more than {_MAX_DEPTH} deep") from None
     except ValueError as error:
         raise ArgumentValueError(f"it is not valid JSON: {error}") from None
+    if isinstance(value, list) and len(value) > max_objects:
+        raise ArgumentValueError(f"its list is over the limit of {max_objects:,} items; split it")
     return value if isinstance(value, list) else [value]
 
 
@@ -94,12 +92,18 @@ class Field:
             return ArgumentValueError(f"{subject} is missing; give {expected}")
         return ArgumentValueError(f"{subject} must be {expected}, not {json.dumps(self.value):.60}")
 
+    def _limit(self, most: int) -> None:
+        if len(self.value) > most:
+            subject = f"`{self.path}`" if self.path else "a case"
+            raise ArgumentValueError(f"{subject} is over the limit of {most:,} items")
+
     def _child(self, name: str, value: Any) -> Field:
         return Field(value, f"{self.path}.{name}".lstrip("."))
 
     def members(self) -> list[tuple[str, Field]]:
         if not isinstance(self.value, dict):
             raise self.refuse("an object")
+        self._limit(_MAX_ITEMS)
         return [(name, self._child(name, value)) for name, value in self.value.items()]
 
     def fields(self, *names: str) -> list[Field]:
@@ -118,6 +122,7 @@ class Field:
         values = [self.value] if isinstance(self.value, dict) else self.value
         if not isinstance(values, list):
             raise self.refuse("a list")
+        self._limit(_MAX_ITEMS)
         return [Field(value, f"{self.path}[{i}]") for i, value in enumerate(values)]
 
     def text(self) -> str:
@@ -151,6 +156,7 @@ class Field:
     def sizes(self) -> tuple[int, ...]:
         if not isinstance(self.value, list):
             raise self.refuse("a list of whole numbers, such as [64, 64]")
+        self._limit(_MAX_DIMENSIONS)
         return tuple(item.integer(0, 1 << 62) for item in self.items())
 
     def flag(self) -> bool:

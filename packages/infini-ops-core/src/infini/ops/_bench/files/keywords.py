@@ -115,27 +115,7 @@ class Draft:
     def place_attributes(self) -> None:
         for parameter in self.declaration.parameters:
             if plain(parameter.name) in self.attributes:
-                self.keywords[parameter.name] = self._read(self.take(parameter.name), parameter)
-
-    def _read(self, given: Field, parameter: Parameter) -> Any:
-        if not given or str(given.value).strip().lower() == "null" or given.value == "None":
-            return None
-        match parameter.kind:
-            case Kind.FLAG:
-                return given.flag()
-            case Kind.INTEGER | Kind.COUNT:
-                return given.integer()
-            case Kind.PAIR:
-                return [item.integer() for item in given.items()]
-            case Kind.TEXT:
-                return given.text().lower()
-            case Kind.DTYPE:
-                return given.dtype()
-            case Kind.NUMBER | Kind.SETTING | Kind.OPERAND:
-                # JSON writers do not tell 1 from 1.0, and some parameters take only the first.
-                number = given.number()
-                return int(number) if abs(number) < 2**53 and number == int(number) else number
-        raise ArgumentValueError(f"`{given.path}` is a tensor; list it with its shape instead")
+                self.keywords[parameter.name] = read_attribute(self.take(parameter.name), parameter)
 
     def finish(self) -> dict[str, Any]:
         usage = self.declaration.usage
@@ -148,6 +128,27 @@ class Draft:
                     raise ArgumentValueError(f"`config.{where}` lacks `{p.name}`, of `{usage}`")
                 self.keywords[p.name] = None
         return self.keywords
+
+
+def read_attribute(given: Field, parameter: Parameter) -> Any:
+    if not given or str(given.value).strip().lower() == "null" or given.value == "None":
+        return None
+    match parameter.kind:
+        case Kind.FLAG:
+            return given.flag()
+        case Kind.INTEGER | Kind.COUNT:
+            return given.integer()
+        case Kind.PAIR:
+            return [item.integer() for item in given.items()]
+        case Kind.TEXT:
+            return given.text().lower()
+        case Kind.DTYPE:
+            return given.dtype()
+        case Kind.NUMBER | Kind.SETTING | Kind.OPERAND:
+            # JSON writers do not tell 1 from 1.0, and some parameters take only the first.
+            number = given.number()
+            return int(number) if abs(number) < 2**53 and number == int(number) else number
+    raise ArgumentValueError(f"`{given.path}` is a tensor; list it with its shape instead")
 
 
 @functools.cache

@@ -16,6 +16,8 @@ from infini.ops._config import SLOTS
 from infini.ops._errors import ArgumentValueError
 from infini.ops._operators import DECLARATIONS
 
+_MAX_CASES = 10_000
+_MAX_VALUES = 1_000_000
 _MAX_ITERATIONS = 10**7
 _DEFAULT_TOLERANCE = 1e-3
 _SETTINGS = ("warmup_iterations", "measured_iterations", "tolerance", "implementation_index")
@@ -36,7 +38,7 @@ def read_jobs(paths: Sequence[Path], device: str | None, results: Path) -> list[
 
 def _jobs_in(path: Path, device: str | None) -> Iterator[Job]:
     try:
-        cases = read_objects(path)
+        cases = read_objects(path, _MAX_CASES, _MAX_VALUES)
         if not cases:
             raise ArgumentValueError("its list holds no case")
     except ArgumentValueError as error:

@@ -7,8 +7,9 @@ from html import escape
 
 from infini.ops._bench.job import Code
 from infini.ops._bench.reports import plots
-from infini.ops._bench.reports.rows import HEADINGS, LEGEND, Row, printable, rows_of, title_of
+from infini.ops._bench.reports.rows import HEADINGS, LEGEND, Row, rows_of, title_of
 from infini.ops._bench.results import Result
+from infini.ops._text import printable
 
 _HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8">

@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from infini.ops._bench.reports.rows import Row, printable
+from infini.ops._bench.reports.rows import Row
+from infini.ops._text import printable
 
 _WIDTH = 960
 _BAR = 20

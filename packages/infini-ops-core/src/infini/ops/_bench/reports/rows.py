@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from infini.ops._bench.job import Code
 from infini.ops._bench.results import Result, SlotResult
+from infini.ops._text import printable
 
 HEADINGS = ("Case", "Slot", "Accuracy", "Latency", "Torch", "x torch", "Ceiling")
 LEGEND = (
@@ -15,11 +16,6 @@ LEGEND = (
     "data that fits in a cache can pass 100%."
 )
 _STATUS = {Code.BAD_CASE: "BAD CASE", Code.FAILED: "FAIL", Code.UNAVAILABLE: "UNAVAILABLE"}
-
-
-def printable(text: str) -> str:
-    """A case file's text must not steer a terminal, or fail to encode."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def duration(seconds: float) -> str:

@@ -7,8 +7,9 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
-from infini.ops._bench.reports.rows import Row, printable, rows_of
+from infini.ops._bench.reports.rows import Row, rows_of
 from infini.ops._bench.results import Result
+from infini.ops._text import printable
 
 
 def _inert(value: Any) -> Any:

@@ -28,7 +28,7 @@ from infini.ops._operators.declaration import (
     named,
     output,
 )
-from infini.ops._operators.dtypes import widen
+from infini.ops._operators.dtypes import widen_factor
 from infini.ops._operators.embedding import rotate
 from infini.ops._operators.sizes import bucket
 
@@ -39,8 +39,8 @@ def _optional(*names: str) -> Iterator[Parameter]:
 
 _PARAMETERS = (
     Parameter("q"),
-    Parameter("k_cache", mutated=True, only_with="k"),
-    Parameter("v_cache", mutated=True, only_with="k"),
+    Parameter("k_cache", mutated=True, is_paged=True, only_with="k"),
+    Parameter("v_cache", mutated=True, is_paged=True, only_with="k"),
     *_optional("k", "v", "rotary_cos", "rotary_sin"),
     Parameter("cache_seqlens", Kind.OPERAND, None),
     *_optional("cache_batch_idx", "cache_leftpad", "block_table", "alibi_slopes"),
@@ -117,6 +117,15 @@ def _pages(a: Any, order: Tensor) -> ragged.Pages:
     return ragged.Pages(a.k_cache, a.v_cache, table, starts, problem)
 
 
+def _used_pages(*values: Any) -> Tensor:
+    """Of a call that appends."""
+    a = named(_PARAMETERS, values)
+    table = _pages(a, torch.arange(len(a.q), device=a.q.device)).table
+    lengths = torch.as_tensor(a.cache_seqlens, device=table.device).reshape(-1, 1) + a.k.shape[1]
+    starts = torch.arange(table.shape[1], device=table.device) * a.k_cache.shape[1]
+    return table[(starts < lengths).expand_as(table)]
+
+
 def _rotated(a: Any, heads: Tensor, positions: Tensor) -> Tensor:
     cos, is_valid = indexing.take_rows(a.rotary_cos, positions, "cache_seqlens")
     sin, _ = indexing.take_rows(a.rotary_sin, positions, "cache_seqlens")
@@ -137,7 +146,7 @@ def append_and_attend(*values: Any) -> tuple[Tensor, ...]:
     a = named(_PARAMETERS, values)
     batch, queries, heads, _ = a.q.shape
     order = torch.arange(batch, device=a.q.device)
-    pages, q = _pages(a, order), widen(a.q)
+    pages, q = _pages(a, order), widen_factor(a.q)
     known = pages.capacity if a.cache_seqlens is None else a.cache_seqlens
     lengths = known.long() if isinstance(known, Tensor) else torch.full_like(order, known)
     new = 0 if a.k is None else a.k.shape[1]
@@ -264,4 +273,5 @@ DECLARATION = Declaration(
     short_forms=(ShortForm(("q", "k_cache", "v_cache", "out")),),
     substitutes=_substitutes,
     valid_values=_valid_values,
+    pages=_used_pages,
 )

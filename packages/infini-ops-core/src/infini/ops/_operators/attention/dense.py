@@ -31,7 +31,7 @@ from infini.ops._operators.declaration import (
     ShortForm,
     output,
 )
-from infini.ops._operators.dtypes import widen
+from infini.ops._operators.dtypes import widen_factor
 from infini.ops._operators.sizes import bucket
 
 # It takes grouped heads, and gives zeros for a row that sees no key.
@@ -93,7 +93,7 @@ def _reference(
     enable_gqa: bool,
     out: Tensor,
 ) -> tuple[Tensor]:
-    query, key, value = map(widen, (query, key, value))
+    query, key, value = map(widen_factor, (query, key, value))
     if enable_gqa:
         heads = query.shape[-3]
         key, value = (t.repeat_interleave(heads // t.shape[-3], -3) for t in (key, value))
@@ -138,6 +138,11 @@ def attend_fused(prepare: Callable[[Tensor], Tensor], *arguments: Any) -> Tensor
     return scaled_dot_product_attention(*(*operands, dropout_p, is_causal), **options)
 
 
+def widen_16_bits(tensor: Tensor) -> Tensor:
+    """The CPU's fused kernel would round partial results to them."""
+    return widen_factor(tensor) if tensor.itemsize < 4 else tensor
+
+
 def _aligned(tensor: Tensor) -> Tensor:
     offset = tensor.storage_offset() * tensor.element_size()
     if has_aligned_rows(tensor) and offset % ALIGNMENT == 0:
@@ -148,7 +153,7 @@ def _aligned(tensor: Tensor) -> Tensor:
 def _recorded(query: Tensor, key: Tensor, value: Tensor, mask: Any, *rest: Any) -> Tensor:
     """Torch's backward kernels need what its own forward ones keep."""
     if has_fused_kernel(query, key, value, mask):
-        prepare = widen if query.is_cpu else _aligned
+        prepare = widen_16_bits if query.is_cpu else _aligned
         return attend_fused(prepare, query, key, value, mask, *rest).to(query.dtype)
     (result,) = _infer(query, key, value, mask, *rest)
     rest = (*rest[:-1], query.new_empty(()).expand(result.shape))  # Only its shape is read.

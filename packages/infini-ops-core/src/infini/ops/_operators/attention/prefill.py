@@ -23,7 +23,7 @@ from infini.ops._operators.declaration import (
     named,
     output,
 )
-from infini.ops._operators.dtypes import widen
+from infini.ops._operators.dtypes import widen_factor
 from infini.ops._operators.sizes import bucket
 
 _PARAMETERS = (
@@ -91,7 +91,7 @@ def _reference(*values: Any) -> tuple[Tensor, ...]:
         pages = ragged.Pages(a.k, a.v, a.block_table, zeros, problem)
     indexing.require(k_lengths <= pages.capacity, problem)
     bounds, q_starts = (a.max_seqlen_q, a.max_seqlen_k), a.cu_seqlens_q[:-1].long()
-    out, lse = ragged.attend(a, widen(a.q), q_starts, q_lengths, pages, k_lengths, bounds)
+    out, lse = ragged.attend(a, widen_factor(a.q), q_starts, q_lengths, pages, k_lengths, bounds)
     return (out, lse.T, out.new_empty(0)) if a.return_attn_probs else (out,)
 
 

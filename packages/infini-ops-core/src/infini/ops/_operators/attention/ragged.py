@@ -23,8 +23,8 @@ _MAX_WINDOW = 1 << 31
 
 SCALE = Parameter("softmax_scale", Kind.NUMBER, None, trials=(0.1, 0.03))
 CAUSAL = Parameter("causal", Kind.FLAG, False)
-WINDOW = Parameter("window_size", Kind.PAIR, (-1, -1))
-SOFTCAP = Parameter("softcap", Kind.SETTING, 0)
+WINDOW = Parameter("window_size", Kind.PAIR, (-1, -1), none_is_default=True)
+SOFTCAP = Parameter("softcap", Kind.SETTING, 0, none_is_default=True)
 
 
 def check_scoring(arguments: Any, batch: int, kv_heads: int) -> None:

@@ -83,6 +83,8 @@ def _absorb(
     k: tl.tensor,
     v: tl.tensor,
     is_seen: tl.tensor,
+    ahead: tl.tensor,
+    slopes: tl.tensor,
     scale: tl.tensor,
     SOFTCAP: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -93,6 +95,8 @@ def _absorb(
         scores = (1 - 2 / (tl.exp(scores * (2 * scale / SOFTCAP)) + 1)) * (SOFTCAP * _LOG2_E)
     else:
         scores *= scale * _LOG2_E
+    if slopes is not None:
+        scores -= slopes * tl.abs(ahead).to(tl.float32)
     if is_seen is not None:
         scores = tl.where(is_seen, scores, -float("inf"))
     else:  # Fused with the subtraction, a huge score would miss its own maximum and overflow.
@@ -115,6 +119,7 @@ def attention(
     k_offsets: tl.tensor,
     lengths: tl.tensor,
     table: tl.tensor,
+    alibi: tl.tensor,
     scale: tl.tensor,
     batch: tl.tensor,
     queries: tl.tensor,
@@ -132,6 +137,7 @@ def attention(
     out_strides: tl.tuple,
     lse_strides: tl.tuple,
     table_strides: tl.tuple,
+    alibi_strides: tl.tuple,
     q_offsets_step: tl.tensor,
     k_offsets_step: tl.tensor,
     lengths_step: tl.tensor,
@@ -187,6 +193,12 @@ def attention(
     mask = (query < count)[:, None] & in_depth
     rows = tl.load(_heads(q, q_strides, sequence, first_token + query, head, dim), mask, 0.0)
     own = (query + length - count)[:, None]
+    slopes = None
+    if alibi is not None:
+        alibi += sequence * alibi_strides[1] + head * alibi_strides[0]
+        slopes = (
+            widen(tl.load(alibi, query < tl.where(length > 0, count, 0), 0.0))[:, None] * _LOG2_E
+        )
     first_own = tile * BLOCK_M // GROUP + length - count
     last_own = tl.minimum((tile * BLOCK_M + BLOCK_M - 1) // GROUP, count - 1) + length - count
     begin = tl.maximum(first_own - left, 0)
@@ -214,12 +226,12 @@ def attention(
             is_read = found[:, None] & in_depth
             keys = tl.load(_heads(k, k_strides, block, token, kv_head, dim), is_read, 0.0)
             values = tl.load(_heads(v, v_strides, block, token, kv_head, dim), is_read, 0.0)
+            ahead = key[None, :] - own
             if is_masked:
-                ahead = key[None, :] - own
                 is_seen = (key < end)[None, :] & (ahead >= -left) & (ahead <= right)
-                state = _absorb(state, rows, keys, values, is_seen, scale, SOFTCAP)
+                state = _absorb(state, rows, keys, values, is_seen, ahead, slopes, scale, SOFTCAP)
             else:
-                state = _absorb(state, rows, keys, values, None, scale, SOFTCAP)
+                state = _absorb(state, rows, keys, values, None, ahead, slopes, scale, SOFTCAP)
         if not is_masked:
             begin = all_see
 
@@ -241,7 +253,7 @@ def attention(
             tl.store(_heads(v, v_strides, block, token, kv_head, dim), values, is_written)
             ahead = (known + new)[None, :] - own
             is_seen = found[None, :] & (ahead >= -left) & (ahead <= right)
-            state = _absorb(state, rows, keys, values, is_seen, scale, SOFTCAP)
+            state = _absorb(state, rows, keys, values, is_seen, ahead, slopes, scale, SOFTCAP)
 
     peak, total, mixed = state
     result = tl.where(total[:, None] == 0, 0.0, mixed * (1 / total)[:, None])

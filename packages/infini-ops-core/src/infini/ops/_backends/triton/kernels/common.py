@@ -46,6 +46,14 @@ def narrow(values: tl.tensor, pointers: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def round_to_tf32(values: tl.tensor) -> tl.tensor:
+    """To nearest even. The tensor cores would truncate, and shrink every product."""
+    bits = values.to(tl.uint32, bitcast=True)
+    bits = tl.where(values == values, bits + 0xFFF + (bits >> 13 & 1), 0x7FC00000)
+    return (bits >> 13 << 13).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def store(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
     tl.store(pointers, narrow(values, pointers), mask)
 

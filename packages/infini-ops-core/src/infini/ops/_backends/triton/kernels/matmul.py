@@ -3,7 +3,13 @@
 import triton
 import triton.language as tl
 
-from infini.ops._backends.triton.kernels.common import INTERPRETED, locate, store, widen
+from infini.ops._backends.triton.kernels.common import (
+    INTERPRETED,
+    locate,
+    round_to_tf32,
+    store,
+    widen,
+)
 
 # Programs that run together cover this many rows of tiles, and so share operands in the cache.
 _GROUP = tl.constexpr(8)
@@ -71,6 +77,8 @@ def matmul(
             inside = depth < k - done
             left = tl.load(lefts, (rows < m) & inside[None, :], 0.0)
             right = tl.load(rights, (columns < n) & inside[:, None], 0.0)
+        if left.dtype == tl.float32 and PRECISION != "ieee":
+            left, right = round_to_tf32(left), round_to_tf32(right)
         if INTERPRETED:
             left, right = widen(left), widen(right)
         total = tl.dot(left, right, total, input_precision=PRECISION)
