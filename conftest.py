@@ -2,7 +2,9 @@
 
 import importlib
 import importlib.util
+import inspect
 import os
+import re
 import zlib
 
 import pytest
@@ -11,7 +13,8 @@ import torch
 import infini.ops as ops
 from infini.ops import _native
 from infini.ops._dispatch import selection
-from infini.ops.plugin._registry import REGISTRY
+from infini.ops._registry.operators import DECLARATIONS
+from infini.ops._registry.registry import REGISTRY
 
 pytest_plugins = ["support.fixtures"]
 
@@ -54,13 +57,25 @@ def is_slow_repeat(item):
     )
 
 
+def concerns(item, operators):
+    """Whether a test's parameters name one of them. Failing any operator there, its code may."""
+    words = set(re.findall(r"\w+", item.nodeid.partition("[")[2]))
+    if not words & DECLARATIONS.keys():
+        words |= set(re.findall(r"\w+", inspect.getsource(item.function)))
+    return bool(words & operators)
+
+
 def pytest_addoption(parser):
+    parser.addoption("--operator", action="append", help="Only this operator's or family's tests")
     parser.addoption("--shard", default="0/1", help="I/N: run only the Ith of N parts, from 0")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     shard, shards = map(int, config.getoption("shard").split("/"))
+    if wanted := config.getoption("operator"):
+        operators = {declaration.name for declaration in REGISTRY.declarations(wanted)}
+        items[:] = [item for item in items if concerns(item, operators)]
     items[:] = [
         item
         for item in items
@@ -72,6 +87,18 @@ def pytest_collection_modifyitems(config, items):
         for marker, reason in SKIPS.items():
             if reason and item.get_closest_marker(marker):
                 item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A test of a slot fails if the slot declined all its calls, and torch's took them."""
+    from support import SERVED
+
+    SERVED.clear()
+    result = yield
+    if SERVED and not any(SERVED):
+        pytest.fail("the slot declined every call, so this test showed nothing of it")
+    return result
 
 
 @pytest.fixture(scope="session", autouse=True)

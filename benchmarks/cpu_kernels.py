@@ -19,10 +19,11 @@ from report import Row, print_table
 from torch.nn import functional
 
 import infini.ops as ops
-from infini.ops._bench.eager import eager_call
+from infini.ops._bench.declared import declared_cases
 from infini.ops._bench.job import Tensors
-from infini.ops._bench.workloads import built_in_cases
-from infini.ops._operators import DECLARATIONS
+from infini.ops._bench.measure import eager_call
+from infini.ops._bench.workloads import case_label, values_of
+from infini.ops._registry.operators import DECLARATIONS
 from infini.ops.plugin import Call
 
 ROUNDS, ROUND_SECONDS = 41, 0.005
@@ -91,14 +92,14 @@ def kernel_rows() -> Iterator[Row]:
 
 def workload_rows() -> Iterator[Row]:
     """The figure is the tuned call's time over what it may take: torch's times 1.1, plus 1.5 us."""
-    for case in built_in_cases(CPU):
-        call = Call(DECLARATIONS[case.operator], case.values(Tensors(CPU)), ops.Config())
+    for case in declared_cases(list(DECLARATIONS.values()), CPU):
+        call = Call(DECLARATIONS[case.operator], values_of(case, Tensors(CPU)), ops.Config())
         operator, eager = getattr(ops, case.operator), eager_call(call)
         assert eager is not None
         mine, baseline = seconds(functools.partial(operator, *call.arguments), eager)
         index = ops.explain(operator, *call.arguments).implementation_index
         times = f"{mine * 1e6:.1f} us in slot {index}", f"{baseline * 1e6:.1f} us"
-        yield Row(case.label, *times, mine / (1.1 * baseline + 1.5e-6), 1, None, True)
+        yield Row(case_label(case), *times, mine / (1.1 * baseline + 1.5e-6), 1, None, True)
 
 
 def thread_rows() -> Iterator[Row]:

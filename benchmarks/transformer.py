@@ -21,9 +21,9 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import infini.ops as ops
-from infini.ops._bench.eager import eager_call
-from infini.ops._operators import DECLARATIONS
-from infini.ops._operators.binding import bind
+from infini.ops._bench.measure import eager_call
+from infini.ops._registry.operators import DECLARATIONS
+from infini.ops.declare._binding import bind
 from infini.ops.plugin import Call
 
 HEADS, KV_HEADS, DEPTH, BLOCK = 32, 8, 128, 16

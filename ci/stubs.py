@@ -1,20 +1,21 @@
-"""Prints the type stub of `infini.ops`, from the operators' declarations."""
+"""The type stub of `infini.ops`, from the operators' declarations."""
 
 from __future__ import annotations
 
 import subprocess
 import sys
+import textwrap
 from collections.abc import Iterator
 
 import infini.ops as ops
-from infini.ops._operators import DECLARATIONS
-from infini.ops._operators.declaration import Declaration, Kind, Parameter
+from infini.ops._registry.operators import DECLARATIONS
+from infini.ops.declare._declaration import Declaration, Kind, Parameter
 
 HEADER = """\
-# Written by `ci/stubs.py`. Some short forms have the types of a canonical call.
+# Written by `ci/derive.py`. Some short forms have the types of a canonical call.
 # mypy: disable-error-code="overload-cannot-match"
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, overload
 
 from torch import Stream, Tensor, dtype
@@ -38,8 +39,9 @@ TYPES = {
     Kind.NUMBER: "complex",
     Kind.SETTING: "float",
     Kind.INTEGER: "int",
-    Kind.COUNT: "int",
+    Kind.COUNT: "int | Tensor",
     Kind.PAIR: "tuple[int, int] | list[int]",
+    Kind.INTEGERS: "Sequence[int]",
     Kind.FLAG: "bool | int",
     Kind.TEXT: "str",
     Kind.DTYPE: "dtype",
@@ -49,6 +51,7 @@ TYPES = {
 
 def annotated(parameter: Parameter) -> str:
     takes_none = parameter.default is None or parameter.none_is_default or parameter.nullable
+    takes_none |= parameter.none_means is not None
     return f"{parameter.name}: {TYPES[parameter.kind]}{' | None' * takes_none}"
 
 
@@ -62,23 +65,28 @@ def returned(declaration: Declaration) -> str:
 
 def forms(declaration: Declaration) -> Iterator[list[str]]:
     canonical, default = [], ""
-    for parameter in declaration.parameters:
+    for parameter in sorted(declaration.parameters, key=lambda p: p.keyword_only):
         if not parameter.is_required:
             default = f" = {parameter.default!r}"
         elif default:
             default = " = ..."  # No later one may lack a default.
-        canonical += ["*"] * parameter.keyword_only + [annotated(parameter) + default]
+        canonical += ["*"] * (parameter.keyword_only and "*" not in canonical)
+        canonical += [annotated(parameter) + default]
     yield canonical
     words = {
         p.name: f"{p.name}: Tensor" if p.is_output else annotated(p) for p in declaration.parameters
     }
     for form in declaration.short_forms:
+        if form.least is not None:
+            yield [words[name] + " = ..." * (i >= form.least) for i, name in enumerate(form.names)]
+            continue
         yield [*(words.get(name, f"{name}: {TYPES[Kind.FLAG]}") for name in form.names), "/"]
 
 
 def definitions(declaration: Declaration) -> Iterator[str]:
     signatures = list(forms(declaration))
-    summary = f'\n    """Computes {declaration.summary}."""\n'
+    text = textwrap.fill(f"Computes {declaration.summary}.", 90, subsequent_indent="    ")
+    summary = f'\n    """{text}"""\n'
     for words in signatures:
         if len(signatures) > 1:
             yield "@overload"
@@ -88,20 +96,22 @@ def definitions(declaration: Declaration) -> Iterator[str]:
     yield f"class {declaration.class_name}(OperatorClass): ..."
 
 
+def home_of(name: str) -> str:
+    found = getattr(ops, name)
+    function = type(found).__call__ if name == "declare" else found  # It is a module too.
+    return str(getattr(function, "__module__", "infini.ops"))
+
+
 def stub() -> str:
     generated = {name for d in DECLARATIONS.values() for name in (d.name, d.class_name)}
     imports = "\n".join(
-        f"from {getattr(getattr(ops, name), '__module__', 'infini.ops')} import {name} as {name}"
+        f"from {home_of(name)} import {name} as {name}"
         for name in sorted(vars(ops)["__all__"])
         if name not in generated
     )
     lines = (line for declaration in DECLARATIONS.values() for line in definitions(declaration))
     text = "\n".join([HEADER.format(imports=imports), *lines])
-    for command in (["check", "--quiet", "--select=I", "--fix"], ["format"]):
+    for command in (["check", "--quiet", "--select=I,F401", "--fix"], ["format"]):
         ruff = [sys.executable, "-m", "ruff", *command, "--stdin-filename=__init__.pyi"]
         text = subprocess.check_output(ruff, input=text, text=True)
     return text
-
-
-if __name__ == "__main__":
-    print(stub(), end="")

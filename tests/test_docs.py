@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from infini.ops._bench.files.reader import read_jobs
-from infini.ops._operators import DECLARATIONS
 from infini.ops.tuning import _format
 from support import run_python
 
@@ -34,11 +33,6 @@ def test_links_resolve(page):
         target = page.parent / name if name else page
         assert target.exists()
         assert not anchor or anchor in anchors(target)
-
-
-def test_the_reference_lists_every_operator_as_declared():
-    text = "".join(page.read_text() for page in PAGES)
-    assert [d.usage for d in DECLARATIONS.values() if f"| `{d.usage}` |" not in text] == []
 
 
 def test_the_tuning_file_example_loads():

@@ -18,7 +18,7 @@ import pybind11
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 ROOT = Path(__file__).parent
-sys.path.insert(0, str(ROOT / "portable"))
+sys.path.insert(0, str(ROOT / "src/infini/ops/include/infini_ops"))
 import library_hook  # noqa: E402
 
 BUILD = Path(os.environ.get("INFINI_OPS_BUILD_DIR") or ROOT / "build")
@@ -47,7 +47,8 @@ def compile_cpu_kernels(compiler: list[str], name: str, flags: list[str]) -> Pat
     toolchain = library_hook.Toolchain(
         compiler, lambda source: [*CPU_FLAGS, *flags, *given], [*given, *LINK_FLAGS]
     )
-    library, folders = BUILD / name / f"lib{name}.so", [ROOT / "csrc/cpu", ROOT / "portable/host"]
+    library = BUILD / name / f"lib{name}.so"
+    folders = [ROOT / "csrc/cpu", library_hook.PORTABLE / "host"]
     library_hook.compile_library(toolchain, folders, HOST, library)
     return library
 
@@ -79,7 +80,7 @@ class CoreBuildHook(BuildHookInterface[Any]):
         name: str = "_native" + sysconfig.get_config_var("EXT_SUFFIX")
         csrc, include = ROOT / "csrc", ROOT / "src/infini/ops/include"
         inputs = hashlib.sha256(repr((command, name, pybind11.__version__)).encode())
-        for path in sorted([*include.iterdir(), *csrc.glob("*.*")]):
+        for path in sorted([library_hook.ABI_HEADER, *csrc.glob("*.*")]):
             inputs.update(path.read_bytes())
         build = BUILD / inputs.hexdigest()[:16]
         if (build / name).exists():

@@ -10,7 +10,8 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parent
-sys.path[:0] = [str(ROOT / "core/portable"), str(ROOT.parent / "infini-ops-core/portable")]
+INCLUDES = (ROOT / "core", ROOT.parent / "infini-ops-core/src/infini/ops/include")
+sys.path[:0] = [str(include / "infini_ops") for include in INCLUDES]
 import library_hook  # noqa: E402
 
 OLDEST_CUDA = 12

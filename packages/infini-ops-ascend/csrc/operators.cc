@@ -1,11 +1,10 @@
 // The operators of slot 0, each as aclnn calls.
 
-#include "operators.h"
-
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
 
+#include "kernel.h"
 #include "launcher.h"
 #include "matrix_terms.h"
 
@@ -57,9 +56,9 @@ void RequireDense(const View& out) {
 template <typename... Alpha>
 void Compute(const Arithmetic<Alpha...>& arithmetic, const InfiniOpsCall& call,
              Launcher& launch, Alpha... alpha) {
-  const InfiniOpsValue& other = call.values[1];
+  const InfiniOpsValue& other = call.values[op::add::kOther];
   const Tensor out = TensorOf(OutputOf(call));
-  Tensor input = TensorOf(call.values[0]);
+  Tensor input = TensorOf(call.values[op::add::kInput]);
   // aclnn may round a number to the tensors' 16 bits, where 1e5 is infinite.
   const bool has_number = !IsTensor(other) || (... || (alpha.value != 1));
   if (has_number && input.view.dtype.bits < kFloat32.bits) {
@@ -89,38 +88,38 @@ Scalar ScaleOf(double value) {
   return {value};
 }
 
-}  // namespace
-
 KernelPtr PrepareArithmetic(const Request& request) {
   const InfiniOpsValue* values = request.call.values;
   const std::string& name = request.operator_name;
   const View out = View::Of(OutputOf(request.call));
-  RequireOneDtype(View::Of(values[0]), out);
+  RequireOneDtype(View::Of(values[op::add::kInput]), out);
   std::vector<int> numbers;
-  if (IsTensor(values[1])) {
-    RequireOneDtype(View::Of(values[1]), out);
+  if (IsTensor(values[op::add::kOther])) {
+    RequireOneDtype(View::Of(values[op::add::kOther]), out);
   } else {
-    numbers.push_back(1);
+    numbers.push_back(op::add::kOther);
   }
   // aclnn rounds the quotient before it truncates, which can cross an integer.
-  if (name == "div" && !IsNone(values[2])) Decline("takes no `rounding_mode`");
+  if (name == "div" && !IsNone(values[op::div::kRoundingMode]))
+    Decline("takes no `rounding_mode`");
   if (name == "mul" || name == "div") {
     const auto* op = name == "mul" ? &kMul : &kDiv;
     return MakeKernel(request, numbers, [op](const auto& call, auto& launch) {
       Compute(*op, call, launch);
     });
   }
-  numbers.push_back(2);
+  numbers.push_back(op::add::kAlpha);
   const auto* op = name == "add" ? &kAdd : &kSub;
   return MakeKernel(request, numbers, [op](const auto& call, auto& launch) {
-    Compute(*op, call, launch, Scalar{NumberOf(call.values[2])});
+    Compute(*op, call, launch, Scalar{NumberOf(call.values[op::add::kAlpha])});
   });
 }
 
 KernelPtr PrepareCast(const Request& request) {
   return MakeKernel(request, {}, [](const auto& call, auto& launch) {
     const Tensor out = TensorOf(OutputOf(call));
-    launch(kCast, TensorOf(call.values[0]), DataTypeOf(out.view), out);
+    launch(kCast, TensorOf(call.values[op::cast::kInput]), DataTypeOf(out.view),
+           out);
   });
 }
 
@@ -128,14 +127,14 @@ KernelPtr PrepareCat(const Request& request) {
   return MakeKernel(request, {}, [](const auto& call, auto& launch) {
     const Tensor out = TensorOf(OutputOf(call));
     std::vector<Tensor> parts;
-    for (int i = 0; i < call.values[0].count; ++i) {
-      const InfiniOpsTensor& part = call.values[0].as.tensor[i];
+    for (int i = 0; i < call.values[op::cat::kTensors].count; ++i) {
+      const InfiniOpsTensor& part = call.values[op::cat::kTensors].as.tensor[i];
       const View view = View::Of(part);
       RequireOneDtype(view, out.view);
       if (view.elements() > 0) parts.push_back({view, part.data});
     }
     if (parts.size() > kMaxCatTensors) Decline("joins at most 32 tensors");
-    const int64_t dim = call.values[1].as.integer;
+    const int64_t dim = call.values[op::cat::kDim].as.integer;
     launch(kCat, parts, dim < 0 ? dim + out.view.rank() : dim, out);
   });
 }
@@ -188,8 +187,8 @@ KernelPtr PrepareProduct(const Request& request) {
 }
 
 KernelPtr PrepareRmsNorm(const Request& request) {
-  const View input = View::Of(request.call.values[0]);
-  const View weight = View::Of(request.call.values[1]);
+  const View input = View::Of(request.call.values[op::rms_norm::kInput]);
+  const View weight = View::Of(request.call.values[op::rms_norm::kWeight]);
   const View out = View::Of(OutputOf(request.call));
   RequireOneDtype(input, out);
   RequireDense(out);
@@ -199,15 +198,29 @@ KernelPtr PrepareRmsNorm(const Request& request) {
   Sizes rows = input.shape;
   rows.back() = 1;
   return MakeKernel(request, {}, [=](const auto& call, auto& launch) {
-    const Tensor x{input, DataOf(call.values[0])};
+    const Tensor x{input, DataOf(call.values[op::rms_norm::kInput])};
     const Tensor y{out, DataOf(OutputOf(call))};
     // aclnn does not promise that this operator works in place.
     const bool is_staged = x.data == y.data || launch.is_measuring();
     const Tensor target = is_staged ? launch.Scratch(out.dtype, out.shape) : y;
-    launch(kRmsNorm, x, Tensor{weight, DataOf(call.values[1])},
-           NumberOf(call.values[2]), target, launch.Scratch(kFloat32, rows));
+    launch(kRmsNorm, x,
+           Tensor{weight, DataOf(call.values[op::rms_norm::kWeight])},
+           NumberOf(call.values[op::rms_norm::kEps]), target,
+           launch.Scratch(kFloat32, rows));
     if (is_staged) launch(kCast, target, DataTypeOf(out), y);
   });
 }
 
+const Serves kArithmeticEntries{{op::add::kOperator, op::sub::kOperator,
+                                 op::mul::kOperator, op::div::kOperator},
+                                PrepareArithmetic};
+const Serves kCastEntries{{op::cast::kOperator}, PrepareCast};
+const Serves kCatEntries{{op::cat::kOperator}, PrepareCat};
+const Serves kProductEntries{
+    {op::gemm::kOperator, op::matmul::kOperator, op::mm::kOperator,
+     op::bmm::kOperator, op::addmm::kOperator, op::linear::kOperator},
+    PrepareProduct};
+const Serves kRmsNormEntries{{op::rms_norm::kOperator}, PrepareRmsNorm};
+
+}  // namespace
 }  // namespace infini_ops::ascend

@@ -10,7 +10,8 @@ enum class Formula { kAdd, kSubtract, kMultiply };
 // What `other` is multiplied by.
 float FactorOf(Formula formula, const InfiniOpsCall& call) {
   if (formula == Formula::kMultiply) return 1;
-  return (formula == Formula::kAdd ? 1 : -1) * NumberOf(call.values[2]);
+  return (formula == Formula::kAdd ? 1 : -1) *
+         NumberOf(call.values[op::add::kAlpha]);
 }
 
 class WithTensor {
@@ -33,8 +34,10 @@ class WithTensor {
   void Run(const Handle& handle, const InfiniOpsCall& call,
            cnnlTensorDescriptor_t result, void* place) const {
     const float one = 1, zero = 0, factor = FactorOf(formula_, call);
-    void* input = input_.Load(handle, call, DataOf(call.values[0]));
-    void* other = other_.Load(handle, call, DataOf(call.values[1]));
+    void* input =
+        input_.Load(handle, call, DataOf(call.values[op::add::kInput]));
+    void* other =
+        other_.Load(handle, call, DataOf(call.values[op::add::kOther]));
     NEUWARE_CALL(cnnlOpTensor, handle, operation_, &one, input_.descriptor(),
                  input, &factor, other_.descriptor(), other, scratch_.In(call),
                  scratch_.bytes, &zero, result, place);
@@ -57,12 +60,13 @@ class WithNumber {
 
   void Run(const Handle& handle, const InfiniOpsCall& call,
            cnnlTensorDescriptor_t result, void* place) const {
-    const float number = NumberOf(call.values[1]);
+    const float number = NumberOf(call.values[op::add::kOther]);
     const bool multiplies = formula_ == Formula::kMultiply;
     const float scale = multiplies ? number : 1;
     // Adding -0 keeps the sign of a zero product.
     const float shift = multiplies ? -0.0f : FactorOf(formula_, call) * number;
-    void* input = input_.Load(handle, call, DataOf(call.values[0]));
+    void* input =
+        input_.Load(handle, call, DataOf(call.values[op::add::kInput]));
     NEUWARE_CALL(cnnlTransform_v2, handle, CNNL_POINTER_MODE_HOST, &scale,
                  input_.descriptor(), input, &shift, result, place);
   }
@@ -80,20 +84,23 @@ View AlignedWith(const InfiniOpsValue& value, const View& result) {
   return view;
 }
 
-}  // namespace
-
 KernelPtr PrepareArithmetic(const Request& request) {
   const Formula formula = request.operator_name == "add"   ? Formula::kAdd
                           : request.operator_name == "sub" ? Formula::kSubtract
                                                            : Formula::kMultiply;
   const InfiniOpsValue* values = request.call.values;
   const View result = View::Of(OutputOf(request.call));
-  const View input = AlignedWith(values[0], result);
-  if (!IsTensor(values[1])) {
+  const View input = AlignedWith(values[op::add::kInput], result);
+  if (!IsTensor(values[op::add::kOther])) {
     return MakeKernel<WithNumber>(request, result, formula, input);
   }
   return MakeKernel<WithTensor>(request, result, formula, input,
-                                AlignedWith(values[1], result));
+                                AlignedWith(values[op::add::kOther], result));
 }
 
+const Serves kArithmeticEntries{
+    {op::add::kOperator, op::sub::kOperator, op::mul::kOperator},
+    PrepareArithmetic};
+
+}  // namespace
 }  // namespace infini_ops::cambricon

@@ -3,30 +3,8 @@
 #include "boundary.h"
 #include "operators.h"
 
-namespace infini_ops::cambricon {
-namespace {
-
-std::vector<Entry> Entries() {
-  return {
-      {"add", PrepareArithmetic}, {"sub", PrepareArithmetic},
-      {"mul", PrepareArithmetic}, {"cast", PrepareCast},
-      {"cat", PrepareCat},        {"gemm", PrepareProduct},
-      {"matmul", PrepareProduct}, {"mm", PrepareProduct},
-      {"bmm", PrepareProduct},    {"addmm", PrepareProduct},
-      {"linear", PrepareProduct},
-  };
-}
-
-using Exports = Boundary<Entries, DeviceScope>;
-
-}  // namespace
-}  // namespace infini_ops::cambricon
-
 const InfiniOpsLibrary* infini_ops_library() {
-  static constexpr InfiniOpsLibrary kLibrary{
-      sizeof(InfiniOpsLibrary), INFINI_OPS_ABI_VERSION,
-      infini_ops::cambricon::Exports::Prepare};
-  return &kLibrary;
+  return &infini_ops::Boundary<infini_ops::cambricon::DeviceScope>::kLibrary;
 }
 
 // Writes three numbers for the CNNL that is loaded, then three for its CNRT.

@@ -24,7 +24,8 @@ class Cast {
 
   void Run(const Handle& handle, const InfiniOpsCall& call,
            cnnlTensorDescriptor_t result, void* place) const {
-    void* input = input_.Load(handle, call, DataOf(call.values[0]));
+    void* input =
+        input_.Load(handle, call, DataOf(call.values[op::cast::kInput]));
     NEUWARE_CALL(cnnlCastDataType, handle, input_.descriptor(), input, kind_,
                  result, place);
   }
@@ -38,9 +39,10 @@ class Cat {
  public:
   Cat(Planner& planner, const Output&, const InfiniOpsCall& call,
       const View& result)
-      : axis_((call.values[1].as.integer + result.rank()) % result.rank()) {
-    for (int i = 0; i < call.values[0].count; ++i) {
-      const View part = View::Of(call.values[0].as.tensor[i]);
+      : axis_((call.values[op::cat::kDim].as.integer + result.rank()) %
+              result.rank()) {
+    for (int i = 0; i < call.values[op::cat::kTensors].count; ++i) {
+      const View part = View::Of(call.values[op::cat::kTensors].as.tensor[i]);
       RequireSameDtype(part, result);
       if (part.elements() == 0) continue;
       positions_.push_back(i);
@@ -57,7 +59,7 @@ class Cat {
     std::vector<cnnlTensorDescriptor_t> descriptors;
     std::vector<void*> addresses;
     for (size_t i = 0; i < parts_.size(); ++i) {
-      void* data = call.values[0].as.tensor[positions_[i]].data;
+      void* data = call.values[op::cat::kTensors].as.tensor[positions_[i]].data;
       descriptors.push_back(parts_[i].descriptor());
       addresses.push_back(parts_[i].Load(handle, call, data));
     }
@@ -73,10 +75,8 @@ class Cat {
   Region scratch_;
 };
 
-}  // namespace
-
 KernelPtr PrepareCast(const Request& request) {
-  const View input = View::Of(request.call.values[0]);
+  const View input = View::Of(request.call.values[op::cast::kInput]);
   const View result = View::Of(OutputOf(request.call));
   return MakeKernel<Cast>(request, result, input,
                           CastBetween(input.float_type(), result.float_type()));
@@ -87,4 +87,8 @@ KernelPtr PrepareCat(const Request& request) {
   return MakeKernel<Cat>(request, result, request.call, result);
 }
 
+const Serves kCastEntries{{op::cast::kOperator}, PrepareCast};
+const Serves kCatEntries{{op::cat::kOperator}, PrepareCat};
+
+}  // namespace
 }  // namespace infini_ops::cambricon

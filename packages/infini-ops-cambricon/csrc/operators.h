@@ -7,11 +7,6 @@
 
 namespace infini_ops::cambricon {
 
-KernelPtr PrepareArithmetic(const Request& request);
-KernelPtr PrepareCast(const Request& request);
-KernelPtr PrepareCat(const Request& request);
-KernelPtr PrepareProduct(const Request& request);
-
 // `Operation` is made from a `Planner`, the `Output` and `arguments`. Its `Run`
 // gets the descriptor and the address of a dense result to write.
 template <typename Operation, typename... Arguments>

@@ -116,8 +116,6 @@ class Product {
   std::optional<Copy> load_c_;
 };
 
-}  // namespace
-
 KernelPtr PrepareProduct(const Request& request) {
   Roles roles = RolesOf(request);
   Terms terms(request.call, roles);
@@ -140,4 +138,10 @@ KernelPtr PrepareProduct(const Request& request) {
   return MakeKernel<Product>(request, terms.d, roles, terms);
 }
 
+const Serves kProductEntries{
+    {op::gemm::kOperator, op::matmul::kOperator, op::mm::kOperator,
+     op::bmm::kOperator, op::addmm::kOperator, op::linear::kOperator},
+    PrepareProduct};
+
+}  // namespace
 }  // namespace infini_ops::cambricon

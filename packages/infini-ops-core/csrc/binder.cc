@@ -6,7 +6,7 @@ namespace infini_ops {
 
 constexpr size_t kMaxForms = 64;
 
-// Mirrors `infini.ops._operators.binding.Source`.
+// Mirrors `infini.ops.declare._binding.Source`.
 struct Source {
   explicit Source(py::handle source)
       : position(source.attr("position").cast<int>()),
@@ -22,31 +22,18 @@ struct Source {
   bool transpose_when;
 };
 
-struct Binder::Form {
-  Py_ssize_t positional;
-  std::vector<py::object> keywords;
-  std::vector<py::object> types;
+struct Binder::Form : CallShape {
+  using CallShape::CallShape;
   std::vector<Source> sources;  // Empty: the arguments are symbolic.
   int stream = -1, implementation_index = -1, config = -1;
-
-  bool Matches(const Vectorcall& call) const {
-    if (call.positional != positional ||
-        call.keyword_count() != static_cast<Py_ssize_t>(keywords.size())) {
-      return false;
-    }
-    for (size_t i = 0; i < types.size(); ++i) {
-      if (!py::type::handle_of(call.arguments[i]).is(types[i])) return false;
-    }
-    for (size_t i = 0; i < keywords.size(); ++i) {
-      PyObject* name = PyTuple_GET_ITEM(call.keywords, i);
-      if (name != keywords[i].ptr() &&
-          PyUnicode_Compare(name, keywords[i].ptr()) != 0) {
-        return false;
-      }
-    }
-    return true;
-  }
 };
+
+CallShape::CallShape(const Vectorcall& call) : positional(call.positional) {
+  for (Py_ssize_t i = 0; i < call.positional + call.keyword_count(); ++i)
+    types.push_back(py::type::of(py::handle(call.arguments[i])));
+  for (Py_ssize_t i = 0; i < call.keyword_count(); ++i)
+    keywords.push_back(py::str(PyTuple_GET_ITEM(call.keywords, i)));
+}
 
 py::tuple Vectorcall::Args() const {
   py::tuple args(positional);
@@ -71,18 +58,13 @@ std::shared_ptr<const Binder::Form> Binder::Find(py::handle operator_object,
     if (i > 0) std::swap(forms_[i], forms_[i - 1]), --i;
     return forms_[i];
   }
-  auto form = std::make_shared<Form>();
+  auto form = std::make_shared<Form>(call);
   for (py::handle source :
        operator_object.attr("_locate")(call.Args(), call.Kwargs())) {
     form->sources.emplace_back(source);
   }
-  form->positional = call.positional;
-  for (Py_ssize_t i = 0; i < call.positional + call.keyword_count(); ++i) {
-    form->types.push_back(py::type::of(py::handle(call.arguments[i])));
-    if (i < call.positional) continue;
-    const py::str name(PyTuple_GET_ITEM(call.keywords, i - call.positional));
-    form->keywords.push_back(name);
-    const std::string text = name;
+  for (size_t i = call.positional; i < form->types.size(); ++i) {
+    const std::string text = py::str(form->keywords[i - call.positional]);
     if (text == "stream") form->stream = i;
     if (text == "implementation_index") form->implementation_index = i;
     if (text == "config") form->config = i;

@@ -27,6 +27,33 @@ struct Vectorcall {
   py::dict Kwargs() const;
 };
 
+// A call's keywords, and the types of its arguments.
+struct CallShape {
+  explicit CallShape(const Vectorcall& call);
+
+  [[gnu::always_inline]] bool Matches(const Vectorcall& call) const {
+    if (call.positional != positional ||
+        call.keyword_count() != static_cast<Py_ssize_t>(keywords.size())) {
+      return false;
+    }
+    for (size_t i = 0; i < types.size(); ++i) {
+      if (!py::type::handle_of(call.arguments[i]).is(types[i])) return false;
+    }
+    for (size_t i = 0; i < keywords.size(); ++i) {
+      PyObject* name = PyTuple_GET_ITEM(call.keywords, i);
+      if (name != keywords[i].ptr() &&
+          PyUnicode_Compare(name, keywords[i].ptr()) != 0) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+  Py_ssize_t positional;
+  std::vector<py::object> keywords;
+  std::vector<py::object> types;
+};
+
 // The keywords that every operator takes; `None` when omitted.
 struct Controls {
   PyObject* stream;

@@ -43,7 +43,7 @@ Dispatcher::Dispatcher(py::handle declaration)
     if (IsTrue(parameter.attr("is_keyed"))) keyed_values_ |= 1u << index;
     if (IsTrue(parameter.attr("in_place"))) in_place_inputs_ |= 1u << index;
     if (IsTrue(parameter.attr("is_paged"))) paged_caches_ |= 1u << index;
-    if (IsTrue(parameter.attr("is_output")) &&
+    if (autocast_output_ < 0 && IsTrue(parameter.attr("is_output")) &&
         !declaration.attr("autocast").is_none()) {
       autocast_output_ = index;
     }
@@ -76,7 +76,9 @@ py::object Dispatcher::TryNatively(py::handle self, const Vectorcall& call) {
     return {};
   }
   if (autocast_output_ >= 0 && frame.kinds[autocast_output_] == Kind::kNone &&
-      torch.MayAutocast(frame.values[0].as.tensor->device_type) &&
+      frame.AnyTensor([&](int, PyObject*, const InfiniOpsTensor& layout) {
+        return torch.MayAutocast(layout.device_type);
+      }) &&
       !Autocast(self, frame, controls)) {
     return {};
   }
@@ -162,7 +164,9 @@ py::object Dispatcher::Dispatch(py::handle self, Frame& frame,
     CheckOverlaps(self, frame, plan->written());
     if (!plan->runs_in_torch()) MarkWritten(frame, plan->written());
     plan->AllocateOutputs(frame);
-    InRange<kProfiled>(kSubmitRange, [&] { plan->Run(frame, scope.stream()); });
+    InRange<kProfiled>(kSubmitRange, [&] {
+      plan->Run(frame, scope.stream(), /*adopts=*/true);
+    });
     return Result(frame, plan->returned());
   }
 }

@@ -1,24 +1,6 @@
 #include "frame.h"
 
-#include <algorithm>
-
 namespace infini_ops {
-namespace {
-
-bool ReadPair(PyObject* sequence, int32_t (&pair)[2]) {
-  if (PySequence_Fast_GET_SIZE(sequence) != 2) return false;
-  for (int i = 0; i < 2; ++i) {
-    PyObject* item = PySequence_Fast_GET_ITEM(sequence, i);
-    if (!PyLong_CheckExact(item)) return false;
-    int overflow;
-    const int64_t number = PyLong_AsLongLongAndOverflow(item, &overflow);
-    pair[i] = std::clamp<int64_t>(overflow ? overflow * INT64_MAX : number,
-                                  INT32_MIN, INT32_MAX);
-  }
-  return true;
-}
-
-}  // namespace
 
 Frame::Frame(const py::tuple& arguments) {
   if (arguments.size() > kMaxParameters)
@@ -47,6 +29,26 @@ bool Frame::Read(Admit admit) {
   }
   span = SpanBytes(layout);
   return takes_any || torch.HasMemory(object, layout, span);
+}
+
+bool Frame::ReadIntegers(int index) {
+  PyObject* tuple = objects[index];
+  const int64_t size = PyTuple_GET_SIZE(tuple);
+  if (size == 0 || !PyLong_CheckExact(PyTuple_GET_ITEM(tuple, 0))) return false;
+  const bool fits = integers_used_ + size <= kFewIntegers;
+  int64_t* numbers = fits ? integers_ + integers_used_
+                          : dimensions_.emplace_back(new int64_t[size]).get();
+  if (fits) integers_used_ += size;
+  for (int64_t i = 0; i < size; ++i) {
+    PyObject* item = PyTuple_GET_ITEM(tuple, i);
+    if (!PyLong_CheckExact(item)) return false;
+    int overflow;
+    numbers[i] = PyLong_AsLongLongAndOverflow(item, &overflow);
+    if (overflow) numbers[i] = overflow * INT64_MAX;
+  }
+  values[index].as.integers = numbers;
+  spans[index] = size;
+  return true;
 }
 
 bool Frame::ReadAt(int index, Admit admit) {
@@ -80,8 +82,8 @@ bool Frame::ReadAt(int index, Admit admit) {
     if (!PyTuple_Check(object)) {
       object = objects[index] = Own(Checked(PySequence_Tuple(object)));
     }
-    if (ReadPair(object, value.as.pair)) {
-      set(Kind::kPair, INFINI_OPS_VALUE_PAIR);
+    if (ReadIntegers(index)) {
+      set(Kind::kIntegers, INFINI_OPS_VALUE_INTEGER_LIST);
       return true;
     }
     const int size = static_cast<int>(PyTuple_GET_SIZE(object));

@@ -24,7 +24,7 @@ enum class Kind : uint8_t {
   kInteger,
   kReal,
   kString,
-  kPair,
+  kIntegers,
   // The rest have no C form.
   kHugeInteger,
   kComplex,
@@ -99,12 +99,17 @@ class Frame {
   PyObject* objects[kMaxParameters];
   Kind kinds[kMaxParameters];
   InfiniOpsValue values[kMaxParameters];  // `count` is the number of tensors.
-  int64_t spans[kMaxParameters];          // In bytes, of each `kTensor`.
+  // The bytes of each `kTensor`, and the length of each `kIntegers`.
+  int64_t spans[kMaxParameters];
 
  private:
   bool ReadTensor(PyObject* object, InfiniOpsTensor& layout, int64_t& span,
                   Admit admit);
+  bool ReadIntegers(int index);
 
+  static constexpr int kFewIntegers = 32;
+  int64_t integers_[kFewIntegers];
+  int integers_used_ = 0;
   uint32_t with_tensors_ = 0;  // A bit for each parameter.
   InfiniOpsTensor layouts_[kMaxParameters];
   std::vector<std::unique_ptr<InfiniOpsTensor[]>> list_layouts_;

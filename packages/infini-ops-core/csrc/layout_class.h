@@ -31,9 +31,10 @@ struct LayoutClass {
       covered *= tensor.shape[dim];
       expanded |= stride == 0;
       has_unit_stride |= stride == 1;
-      unaligned |=
-          stride > 1 &&
-          stride * tensor.dtype.bits / 8 % INFINI_OPS_MAX_ALIGNMENT != 0;
+      unaligned |= stride > 1 && stride * tensor.dtype.bits *
+                                         tensor.dtype.lanes / 8 %
+                                         INFINI_OPS_MAX_ALIGNMENT !=
+                                     0;
     }
     order = contiguous        ? kContiguous
             : expanded        ? kExpanded

@@ -28,6 +28,7 @@ class Crossing {
              message_},
         context_(context) {
     message_[0] = '\0';
+    if ((context.pairs | context.integer_lists) != 0) GiveLists(frame);
   }
 
   py::str Message() const {
@@ -46,7 +47,28 @@ class Crossing {
   InfiniOpsCall call;
 
  private:
+  // A frame cannot tell a pair from a list, or what an empty list is of.
+  [[gnu::noinline]] void GiveLists(const Frame& frame) {
+    std::copy_n(frame.values, context_.count, values_);
+    call.values = values_;
+    for (int i = 0; i < context_.count; ++i) {
+      InfiniOpsValue& value = values_[i];
+      if (frame.kinds[i] == Kind::kNone) continue;
+      if (context_.integer_lists >> i & 1) {
+        value.kind = INFINI_OPS_VALUE_INTEGER_LIST;
+        value.count = frame.kinds[i] == Kind::kIntegers ? frame.spans[i] : 0;
+      } else if (context_.pairs >> i & 1) {
+        value.kind = INFINI_OPS_VALUE_PAIR;
+        for (int k = 0; k < 2; ++k) {
+          value.as.pair[k] = std::clamp<int64_t>(frame.values[i].as.integers[k],
+                                                 INT32_MIN, INT32_MAX);
+        }
+      }
+    }
+  }
+
   const CallContext& context_;
+  InfiniOpsValue values_[kMaxParameters];
   char message_[INFINI_OPS_MESSAGE_BYTES];
 };
 
@@ -56,13 +78,20 @@ CallContext ContextOf(py::handle call, const Frame& frame) {
   static PyObject *device = Intern("device"), *index = Intern("index"),
                   *allow_tf32 = Intern("allow_tf32"),
                   *deterministic = Intern("deterministic"),
-                  *name = Intern("operator");
+                  *name = Intern("operator"),
+                  *declaration = Intern("declaration"),
+                  *masks = Intern("masks");
+  const py::tuple kinds = Attribute(Attribute(call, declaration), masks);
   const py::object id = Attribute(Attribute(call, device), index);
   uint32_t flags = 0;
   if (IsTrue(Attribute(call, allow_tf32))) flags |= INFINI_OPS_ALLOW_TF32;
   if (IsTrue(Attribute(call, deterministic))) flags |= INFINI_OPS_DETERMINISTIC;
-  return {Attribute(call, name).cast<std::string>(), frame.count,
-          id.is_none() ? 0 : id.cast<int32_t>(), flags};
+  return {Attribute(call, name).cast<std::string>(),
+          frame.count,
+          id.is_none() ? 0 : id.cast<int32_t>(),
+          flags,
+          kinds[0].cast<uint32_t>(),
+          kinds[1].cast<uint32_t>()};
 }
 
 const char* WhyNotExpressible(const Frame& frame) {
@@ -133,6 +162,17 @@ py::object Library::Prepare(py::handle call, int index,
     Raise("ExecutionError", context.operator_name, "`prepare` set no `run`");
   }
   return py::cast(std::make_shared<NativeKernel>(kernel, context));
+}
+
+py::list Library::Entries() const {
+  py::list entries;
+  for (int32_t i = 0; table_.list_entries != nullptr; ++i) {
+    const InfiniOpsEntry* entry = table_.list_entries(i);
+    if (entry == nullptr) break;
+    entries.append(py::make_tuple(entry->operator_name, entry->index,
+                                  entry->schema_version));
+  }
+  return entries;
 }
 
 py::object Library::ListVariants(py::handle call, int index) const {

@@ -18,6 +18,7 @@ struct CallContext {
   int32_t count;
   int32_t device_id;
   uint32_t flags;
+  uint32_t pairs, integer_lists;  // Masks of parameters.
 };
 
 class NativeKernel {
@@ -51,6 +52,8 @@ class Library {
   py::object Prepare(py::handle call, int index,
                      const std::string& variant) const;
   py::object ListVariants(py::handle call, int index) const;
+  // The operator, slot and schema version of each.
+  py::list Entries() const;
   const InfiniOpsLibrary& table() const { return table_; }
 
  private:

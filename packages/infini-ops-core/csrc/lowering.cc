@@ -26,7 +26,7 @@ const char* PointerType(InfiniOpsDtype dtype) {
 
 struct Interned {
   PyObject* arguments = Intern("arguments");
-  PyObject* declaration = Intern("_declaration");
+  PyObject* declaration = Intern("declaration");
   PyObject* positions = Intern("positions");
   PyObject* canonical = Intern("canonical");
   PyObject* is_keyed = Intern("is_keyed");

@@ -17,27 +17,12 @@
 #include "profiler.h"
 #include "program.h"
 #include "python.h"
+#include "router.h"
 #include "shutdown.h"
 #include "torch_bridge.h"
 
 namespace infini_ops {
 namespace {
-
-// Written against the C API: a pybind11 call costs more than a whole dispatch.
-struct OperatorObject {
-  PyObject base;
-  vectorcallfunc vectorcall;
-  Dispatcher* dispatcher;
-};
-
-PyTypeObject operator_type = {PyVarObject_HEAD_INIT(nullptr, 0)};
-
-Dispatcher& DispatcherOf(py::handle self) {
-  if (!PyObject_TypeCheck(self.ptr(), &operator_type)) {
-    throw py::type_error("expected an operator");
-  }
-  return *reinterpret_cast<OperatorObject*>(self.ptr())->dispatcher;
-}
 
 template <typename Action>
 PyObject* ToPython(Action action) {
@@ -55,51 +40,75 @@ PyObject* ToPython(Action action) {
   return nullptr;
 }
 
-[[gnu::hot]] PyObject* CallOperator(PyObject* self, PyObject* const* arguments,
-                                    size_t count, PyObject* keywords) {
-  const CallInFlight in_flight;
-  return ToPython([&] {
-    return reinterpret_cast<OperatorObject*>(self)->dispatcher->Call(
-        self, {arguments, PyVectorcall_NARGS(count), keywords});
-  });
-}
+// A Python type whose instances own a `Callee`, and are called through it.
+// Written against the C API: a pybind11 call costs more than a whole dispatch.
+template <typename Callee>
+struct Callable {
+  PyObject base;
+  vectorcallfunc vectorcall;
+  Callee* callee;
 
-PyObject* NewOperator(PyTypeObject* type, PyObject* args, PyObject*) {
-  PyObject* declaration;
-  if (!PyArg_ParseTuple(args, "O", &declaration)) return nullptr;
-  return ToPython([&] {
-    py::object self = Checked(type->tp_alloc(type, 0));
-    auto* object = reinterpret_cast<OperatorObject*>(self.ptr());
-    object->vectorcall = CallOperator;
-    object->dispatcher = new Dispatcher(declaration);
-    return self;
-  });
-}
+  inline static PyTypeObject type = {PyVarObject_HEAD_INIT(nullptr, 0)};
 
-void DeleteOperator(PyObject* self) {
-  delete reinterpret_cast<OperatorObject*>(self)->dispatcher;
-  Py_TYPE(self)->tp_free(self);
-}
+  static bool Is(py::handle self) {
+    return PyObject_TypeCheck(self.ptr(), &type);
+  }
 
-py::handle ReadyOperatorType() {
-  operator_type.tp_name = "infini.ops._native.Operator";
-  operator_type.tp_basicsize = sizeof(OperatorObject);
-  operator_type.tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE;
-  operator_type.tp_vectorcall_offset = offsetof(OperatorObject, vectorcall);
-  operator_type.tp_new = NewOperator;
-  operator_type.tp_dealloc = DeleteOperator;
-  if (PyType_Ready(&operator_type) < 0) throw py::error_already_set();
-  return reinterpret_cast<PyObject*>(&operator_type);
+  static Callee& Of(py::handle self) {
+    if (!Is(self)) throw py::type_error("expected an operator");
+    return *reinterpret_cast<Callable*>(self.ptr())->callee;
+  }
+
+  [[gnu::hot]] static PyObject* Call(PyObject* self, PyObject* const* arguments,
+                                     size_t count, PyObject* keywords) {
+    const CallInFlight in_flight;
+    return ToPython([&] {
+      return reinterpret_cast<Callable*>(self)->callee->Call(
+          self, {arguments, PyVectorcall_NARGS(count), keywords});
+    });
+  }
+
+  static PyObject* New(PyTypeObject* subclass, PyObject* args, PyObject*) {
+    PyObject* first = PyTuple_GetItem(args, 0);
+    if (first == nullptr) return nullptr;
+    return ToPython([&] {
+      py::object self = Checked(subclass->tp_alloc(subclass, 0));
+      auto* object = reinterpret_cast<Callable*>(self.ptr());
+      object->vectorcall = Call;
+      object->callee = new Callee(first);
+      return self;
+    });
+  }
+
+  static py::handle Ready(const char* name) {
+    type.tp_name = name;
+    type.tp_basicsize = sizeof(Callable);
+    type.tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE;
+    type.tp_vectorcall_offset = offsetof(Callable, vectorcall);
+    type.tp_new = New;
+    type.tp_dealloc = [](PyObject* self) {
+      delete reinterpret_cast<Callable*>(self)->callee;
+      Py_TYPE(self)->tp_free(self);
+    };
+    if (PyType_Ready(&type) < 0) throw py::error_already_set();
+    return reinterpret_cast<PyObject*>(&type);
+  }
+};
+
+PlanCache& CacheOf(py::handle self) {
+  return Callable<Router>::Is(self) ? Callable<Router>::Of(self).cache()
+                                    : Callable<Dispatcher>::Of(self).cache();
 }
 
 // Calls to instances then enter C directly, while the subclass keeps its Python
 // `__call__` for Dynamo, which looks the method up by name and traces it.
 void CallNatively(const py::type& subclass) {
   auto* type = reinterpret_cast<PyTypeObject*>(subclass.ptr());
-  if (!PyType_IsSubtype(type, &operator_type)) {
-    throw py::type_error("expected a subclass of `Operator`");
+  if (!PyType_IsSubtype(type, &Callable<Dispatcher>::type) &&
+      !PyType_IsSubtype(type, &Callable<Router>::type)) {
+    throw py::type_error("expected a subclass of `Operator` or `Router`");
   }
-  type->tp_vectorcall_offset = operator_type.tp_vectorcall_offset;
+  type->tp_vectorcall_offset = offsetof(Callable<Dispatcher>, vectorcall);
   type->tp_call = PyVectorcall_Call;
   type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
 }
@@ -176,19 +185,21 @@ PYBIND11_MODULE(_native, module) {
   TorchBridge::Install(py::module_::import("infini.ops._torch_probes"));
   InstallShutdownGate();
 
-  module.attr("Operator") = ReadyOperatorType();
+  module.attr("Operator") =
+      Callable<Dispatcher>::Ready("infini.ops._native.Operator");
+  module.attr("Router") = Callable<Router>::Ready("infini.ops._native.Router");
   module.def("call_natively", CallNatively);
   module.def("call_below_torch", [](py::handle self, const py::tuple& arguments,
                                     py::handle config) {
     const CallInFlight in_flight;
-    return DispatcherOf(self).CallBelowTorch(self, arguments, config);
+    return Callable<Dispatcher>::Of(self).CallBelowTorch(self, arguments,
+                                                         config);
   });
 
   module.attr("PLAN_CAPACITY") = PlanCache::kCapacity;
   module.def("count_plans",
-             [](py::handle self) { return DispatcherOf(self).cache().size(); });
-  module.def("drop_plans",
-             [](py::handle self) { DispatcherOf(self).cache().Clear(); });
+             [](py::handle self) { return CacheOf(self).size(); });
+  module.def("drop_plans", [](py::handle self) { CacheOf(self).Clear(); });
   module.def("drop_all_plans", PlanCache::ClearAll);
 
   py::class_<Recorder>(module, "Recorder")
@@ -222,6 +233,7 @@ PYBIND11_MODULE(_native, module) {
   py::class_<Library>(module, "Library")
       .def(py::init<const std::string&>())
       .def("prepare", &Library::Prepare)
+      .def("_entries", &Library::Entries)
       .def("list_variants", &Library::ListVariants)
       .def("load_program", &Program::Load, py::kw_only(), py::arg("binary"),
            py::arg("name"), py::arg("parameter_bytes"), py::arg("threads"),

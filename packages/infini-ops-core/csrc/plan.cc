@@ -1,5 +1,7 @@
 #include "plan.h"
 
+#include <utility>
+
 #include "shutdown.h"
 
 namespace infini_ops {
@@ -16,7 +18,8 @@ enum Field : size_t {
   kRunsInTorch,
   kReleasesGil,
   kLabel,
-  kTraceLine
+  kTraceLine,
+  kDelivery
 };
 
 void* AsPointer(py::handle integer) {
@@ -28,6 +31,18 @@ void* AsPointer(py::handle integer) {
 uint32_t MaskOf(const py::list& positions) {
   uint32_t mask = 0;
   for (py::handle position : positions) mask |= 1u << position.cast<int>();
+  return mask;
+}
+
+// A bit for each of a function's results that only `result` refers to.
+uint32_t Unshared(PyObject* result) {
+  if (Py_REFCNT(result) != 1) return 0;
+  if (!PyTuple_Check(result) && !PyList_Check(result)) return 1;
+  uint32_t mask = 0;
+  for (int i = 0; i < PySequence_Fast_GET_SIZE(result) && i < kMaxParameters;
+       ++i) {
+    if (Py_REFCNT(PySequence_Fast_GET_ITEM(result, i)) == 1) mask |= 1u << i;
+  }
   return mask;
 }
 
@@ -69,6 +84,7 @@ Plan::Plan(const py::args& fields)
       returned_(MaskOf(fields[kReturned])),
       trace_line_(fields[kTraceLine]),
       label_(fields[kLabel]),
+      delivery_(fields[kDelivery]),
       runs_in_torch_(IsTrue(fields[kRunsInTorch])),
       releases_gil_(IsTrue(fields[kReleasesGil])) {
   for (py::handle item : fields[kOutputs]) {
@@ -178,7 +194,26 @@ void Plan::AllocateOutputs(Frame& frame) const {
   }
 }
 
-void Plan::Run(const Frame& frame, void* stream) const {
+[[gnu::always_inline]] inline void Plan::RunFunction(Frame& frame,
+                                                     bool adopts) const {
+  py::object before = py::none();
+  if (!std::exchange(has_run_, true) && !delivery_.is_none())
+    before = delivery_.attr("before_first_run")(frame.AsTuple());
+  const py::object result = Checked(
+      PyObject_Vectorcall(function_.ptr(), frame.objects, count_, nullptr));
+  if (result.is_none() || delivery_.is_none()) return;
+  if (result.ptr() == frame.objects[__builtin_ctz(returned_)] &&
+      (returned_ & (returned_ - 1)) == 0)
+    return;
+  const uint32_t unshared = Unshared(result.ptr());
+  for (py::handle item :
+       Invoke(delivery_, result, py::int_(unshared), frame.AsTuple(), before)) {
+    const auto pair = item.cast<py::tuple>();
+    if (adopts) frame.objects[pair[0].cast<int>()] = frame.Own(pair[1]);
+  }
+}
+
+void Plan::Run(Frame& frame, void* stream, bool adopts) const {
   if (!trace_line_.is_none()) PySys_FormatStderr("%U", trace_line_.ptr());
   if (kernel_) {
     // Freed right after the launch: torch's allocator reuses memory in stream
@@ -196,8 +231,7 @@ void Plan::Run(const Frame& frame, void* stream) const {
     kernel_->Run(frame, stream, layout.data, releases_gil_);
   } else if (function_) {
     try {
-      Checked(
-          PyObject_Vectorcall(function_.ptr(), frame.objects, count_, nullptr));
+      RunFunction(frame, adopts);
     } catch (py::error_already_set& error) {
       py::module_::import("infini.ops._errors")
           .attr("raise_as_own")(label_, error.value());
@@ -221,7 +255,7 @@ void Plan::Repeat(const py::list& operand_sets, int count) const {
   for (int i = 0; i < count; ++i) {
     for (const Output& output : outputs_)
       Invoke(placement_->empty, output.shape, output.strides, output.dtype);
-    Run(*frames[i % frames.size()], scope.stream());
+    Run(*frames[i % frames.size()], scope.stream(), /*adopts=*/false);
   }
 }
 

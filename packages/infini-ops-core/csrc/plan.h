@@ -12,7 +12,7 @@
 
 namespace infini_ops {
 
-// A device's hooks; mirrors `infini.ops.plugin._runtime.Placement`.
+// A device's hooks; mirrors `infini.ops._registry.runtime.Placement`.
 struct Placement {
   explicit Placement(py::handle source);
 
@@ -59,7 +59,9 @@ class Plan {
   bool GuardsHold(const Scope& scope) const;
 
   void AllocateOutputs(Frame& frame) const;
-  void Run(const Frame& frame, void* stream) const;
+  // With `adopts`, a result that the function returns may replace an output
+  // that was omitted.
+  void Run(Frame& frame, void* stream, bool adopts) const;
 
   // For the tuner: `count` runs that take the tuples in `operand_sets` in turn.
   // Each pays for allocating the omitted outputs, but writes to its tuple's.
@@ -75,6 +77,7 @@ class Plan {
   };
 
   void SetRunner(py::handle runner);
+  void RunFunction(Frame& frame, bool adopts) const;
 
   std::shared_ptr<Placement> placement_;
   int count_;
@@ -84,7 +87,8 @@ class Plan {
   PooledVector<Output> outputs_;
   PooledVector<Guard> guards_;
   py::object workspace_shape_, workspace_strides_, workspace_dtype_;
-  py::object trace_line_, label_;
+  py::object trace_line_, label_, delivery_;
+  mutable bool has_run_ = false;
   bool guards_read_stream_ = false, runs_in_torch_, releases_gil_;
   bool uses_current_stream_, uses_current_device_;
 };

@@ -71,6 +71,14 @@ bool VisitKey(const KeySource& source, Take take) {
       }
     }
     if ((source.keyed_values >> i & 1) == 0) continue;
+    if (frame.kinds[i] == Kind::kIntegers) {
+      if (!take(frame.spans[i])) return false;
+      for (int64_t k = 0; k < frame.spans[i]; ++k) {
+        if (!take(value.as.integers[k])) return false;
+      }
+      continue;
+    }
+    if (frame.kinds[i] == Kind::kTensorList) continue;  // An empty list.
     if (frame.kinds[i] != Kind::kString) {
       if (!take(value.as.integer)) return false;
       continue;

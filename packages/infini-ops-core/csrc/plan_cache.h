@@ -35,6 +35,11 @@ class PlanCache {
 
   template <bool kProfiled>
   std::shared_ptr<Plan> Find(const KeySource& source);
+  // For a cache that only remembers keys. It must not be dereferenced.
+  static std::shared_ptr<Plan> Mark() {
+    return {std::shared_ptr<Plan>(), reinterpret_cast<Plan*>(alignof(Plan))};
+  }
+
   void Erase(const KeySource& source);
 
   // Ignored if the cache was cleared since `generation()` was read: the plan

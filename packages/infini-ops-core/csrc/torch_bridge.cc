@@ -132,7 +132,8 @@ bool TorchBridge::ReadDlpack(PyObject* tensor, InfiniOpsTensor& layout) const {
             static_cast<int32_t>(IntegerAt(device, 1)),
             ndim,
             {static_cast<uint8_t>(IntegerAt(dtype, 0)),
-             static_cast<uint8_t>(IntegerAt(dtype, 1)), 1},
+             static_cast<uint8_t>(IntegerAt(dtype, 1)),
+             static_cast<uint16_t>(IntegerAt(dtype, 2))},
             dimensions,
             dimensions + ndim,
             0};

@@ -12,6 +12,7 @@ namespace infini_ops {
 
 class BlasProduct {
  public:
+  static constexpr int kSlot = 0;
   static constexpr bool kReadsSeparateC = false;
 
   BlasProduct(const BlasProblem& problem, const std::string& variant);

@@ -1,6 +1,6 @@
 // What the library exports.
 
-#include "gpu_operators.h"
+#include "boundary.h"
 #include "platform.h"
 
 namespace infini_ops {
@@ -22,16 +22,9 @@ class DeviceScope {
   int device_id_, previous_;
 };
 
-std::vector<Entry> Entries() { return PortableEntries(/*product_index=*/0); }
-
 }  // namespace
 }  // namespace infini_ops
 
 const InfiniOpsLibrary* infini_ops_library() {
-  using namespace infini_ops;
-  using Operators = Boundary<Entries, DeviceScope>;
-  static const InfiniOpsLibrary library{
-      sizeof(InfiniOpsLibrary), INFINI_OPS_ABI_VERSION, Operators::Prepare,
-      Operators::ListVariants};
-  return &library;
+  return &infini_ops::Boundary<infini_ops::DeviceScope>::kLibrary;
 }

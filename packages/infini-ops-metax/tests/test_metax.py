@@ -105,7 +105,7 @@ def test_the_nvcc_build_conforms():
     arguments = ("check", "--backend", "metax", "--json")
     reports = json.loads(run_python(AS_METAX + CLI, *arguments, path=[STAND_INS]).stdout)
     assert [report["conforms"] for report in reports] == [True] * (
-        len(metax._KERNELS) + len(SLOT_1)
+        len(Library(str(metax._LIBRARY_PATH)).implementations()) + len(SLOT_1)
     )
 
 

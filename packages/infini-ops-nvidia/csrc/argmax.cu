@@ -1,5 +1,6 @@
 #include "kernel.h"
 #include "pack.cuh"
+#include "partition.h"
 #include "row_team.cuh"
 #include "walk.h"
 
@@ -44,16 +45,17 @@ __global__ void __launch_bounds__(kThreads)
 class Argmax : public Kernel {
  public:
   explicit Argmax(const InfiniOpsCall& call) {
-    View input = View::Of(call.values[0]), out = View::Of(OutputOf(call));
+    View input = View::Of(call.values[op::argmax::kInput]),
+         out = View::Of(OutputOf(call));
     const FloatType type = input.float_type();
-    if (IsNone(call.values[1])) {
+    if (IsNone(call.values[op::argmax::kDim])) {
       const std::optional<int64_t> stride = input.FlatStride(input.rank());
       if (!stride)
         Decline("with no `dim`, `input` must flatten without a copy");
       input = {input.dtype, {input.elements()}, {*stride}, input.alignment};
       out.shape = out.strides = {};
     } else {
-      const int64_t dim = call.values[1].as.integer;
+      const int64_t dim = call.values[op::argmax::kDim].as.integer;
       input = input.MovedLast(dim);
       if (out.rank() == input.rank())
         out = out.MovedLast(dim).Select(out.rank() - 1);
@@ -80,7 +82,7 @@ class Argmax : public Kernel {
   void Run(const InfiniOpsCall& call) const override {
     ArgmaxArguments arguments = arguments_;
     arguments.out = DataOf(OutputOf(call));
-    arguments.input = DataOf(call.values[0]);
+    arguments.input = DataOf(call.values[op::argmax::kInput]);
     launcher_(&arguments, call.stream);
   }
 
@@ -89,10 +91,12 @@ class Argmax : public Kernel {
   Launcher launcher_;
 };
 
-}  // namespace
-
 KernelPtr PrepareArgmax(const Request& request) {
   return std::make_unique<Argmax>(request.call);
 }
 
+const Serves kArgmaxEntries{{op::argmax::kOperator},
+                            InAnyPartition<PrepareArgmax>};
+
+}  // namespace
 }  // namespace infini_ops

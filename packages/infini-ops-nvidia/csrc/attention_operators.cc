@@ -34,21 +34,27 @@ Roles RolesOf(const Request& request) {
     if (!IsNone(values[position]))
       Decline(std::string("takes no `") + name + "`");
   };
-  if (request.operator_name == "flash_attn_varlen_func") {
-    refuse(5, "alibi_slopes");
-    return {16, 10, 11, 12, 13, 17, 3, 4, kAbsent, 6};
+  if (request.operator_name == op::flash_attn_varlen_func::kOperator) {
+    using namespace op::flash_attn_varlen_func;
+    refuse(kAlibiSlopes, "alibi_slopes");
+    return {kOut,        kSoftmaxScale, kCausal,     kWindowSize, kSoftcap,
+            kSoftmaxLse, kCuSeqlensQ,   kCuSeqlensK, kAbsent,     kBlockTable};
   }
-  if (request.operator_name == "flash_attn_with_kvcache") {
-    refuse(5, "rotary_cos");
-    refuse(9, "cache_leftpad");
-    refuse(11, "alibi_slopes");
-    return {19, 12,      13,      14, 15,
-            20, kAbsent, kAbsent, 7,  IsTensor(values[8]) ? 8 : 10,
-            3,  4};
+  if (request.operator_name == op::flash_attn_with_kvcache::kOperator) {
+    using namespace op::flash_attn_with_kvcache;
+    refuse(kRotaryCos, "rotary_cos");
+    refuse(kCacheLeftpad, "cache_leftpad");
+    refuse(kAlibiSlopes, "alibi_slopes");
+    const int table =
+        IsTensor(values[kCacheBatchIdx]) ? kCacheBatchIdx : kBlockTable;
+    return {kOut,          kSoftmaxScale, kCausal, kWindowSize,
+            kSoftcap,      kSoftmaxLse,   kAbsent, kAbsent,
+            kCacheSeqlens, table,         kK,      kV};
   }
-  refuse(3, "attn_mask");
-  if (NumberOf(values[4]) != 0) Decline("takes no `dropout_p`");
-  return {8, 6, 5};
+  using namespace op::scaled_dot_product_attention;
+  refuse(kAttnMask, "attn_mask");
+  if (NumberOf(values[kDropoutP]) != 0) Decline("takes no `dropout_p`");
+  return {kOut, kScale, kIsCausal};
 }
 
 int CheckedSize(int64_t size) {
@@ -198,8 +204,6 @@ class Attention : public Kernel {
   AttentionMethodPtr method_;
 };
 
-}  // namespace
-
 KernelPtr PrepareAttention(const Request& request) {
   return std::make_unique<Attention>(request);
 }
@@ -208,4 +212,11 @@ Variants AttentionVariants(const Request& request) {
   return Attention(request).Alternatives();
 }
 
+const Serves kAttentionEntries{{op::scaled_dot_product_attention::kOperator,
+                                op::flash_attn_varlen_func::kOperator,
+                                op::flash_attn_with_kvcache::kOperator},
+                               PrepareAttention,
+                               AttentionVariants};
+
+}  // namespace
 }  // namespace infini_ops

@@ -18,6 +18,7 @@ namespace infini_ops {
 
 class BlasProduct {
  public:
+  static constexpr int kSlot = 1;
   static constexpr bool kReadsSeparateC = true;
 
   // Declines if cuBLASLt is missing or has no such algorithm. An empty

@@ -290,8 +290,6 @@ class FlatProduct : public Kernel {
   Launcher launcher_;
 };
 
-}  // namespace
-
 KernelPtr PrepareFlatProduct(const Request& request) {
   return std::make_unique<FlatProduct>(request);
 }
@@ -300,4 +298,11 @@ Variants FlatProductVariants(const Request& request) {
   return FlatProduct(request).Alternatives();
 }
 
+const Serves kFlatProductEntries{
+    {op::gemm::kOperator, op::matmul::kOperator, op::mm::kOperator,
+     op::addmm::kOperator, op::linear::kOperator},
+    PrepareFlatProduct,
+    FlatProductVariants};
+
+}  // namespace
 }  // namespace infini_ops

@@ -162,19 +162,25 @@ class IndexedCopy : public Kernel {
   Launcher launcher_;
 };
 
-}  // namespace
-
 KernelPtr PrepareEmbedding(const Request& request) {
-  if (!IsNone(request.call.values[3])) Decline("takes no `max_norm`");
-  return std::make_unique<IndexedCopy>(request.call, true, 0,
-                                       std::vector<Pairing>{{7, 1}});
+  using namespace op::embedding;
+  if (!IsNone(request.call.values[kMaxNorm])) Decline("takes no `max_norm`");
+  return std::make_unique<IndexedCopy>(request.call, true, kInput,
+                                       std::vector<Pairing>{{kOut, kWeight}});
 }
 
 KernelPtr PrepareCacheWrite(const Request& request) {
-  if (std::string(request.call.values[5].as.string) != "auto")
+  using namespace op::reshape_and_cache_flash;
+  if (std::string(request.call.values[kKvCacheDtype].as.string) != "auto")
     Decline("takes no fp8 cache");
-  return std::make_unique<IndexedCopy>(request.call, false, 2,
-                                       std::vector<Pairing>{{0, 6}, {1, 7}});
+  return std::make_unique<IndexedCopy>(
+      request.call, false, kSlotMapping,
+      std::vector<Pairing>{{kKey, kKeyCache}, {kValue, kValueCache}});
 }
 
+const Serves kEmbeddingEntries{{op::embedding::kOperator}, PrepareEmbedding};
+const Serves kCacheWriteEntries{{op::reshape_and_cache_flash::kOperator},
+                                PrepareCacheWrite};
+
+}  // namespace
 }  // namespace infini_ops

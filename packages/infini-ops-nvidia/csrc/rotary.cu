@@ -11,16 +11,7 @@ namespace {
 
 constexpr int kThreads = 256;
 
-enum Parameter {
-  kPositions,
-  kQuery,
-  kKey,
-  kCache,
-  kHeadSize,
-  kIsNeox,
-  kOffset,
-  kInverse
-};
+using namespace op::rotary_embedding;
 
 // A thread turns the pairs in two packs.
 struct Heads {
@@ -111,9 +102,9 @@ class Rotary : public Kernel {
   explicit Rotary(const InfiniOpsCall& call) {
     const InfiniOpsValue* values = call.values;
     const View positions = View::Of(values[kPositions]),
-               cache = View::Of(values[kCache]);
+               cache = View::Of(values[kCosSinCache]);
     const int64_t pairs = cache.shape[1] / 2,
-                  offset = values[kOffset].as.integer;
+                  offset = values[kRopeDimOffset].as.integer;
     const int last = positions.rank() + 1;
     const View cosines = cache.Narrow(1, 0, pairs);
     bool packed = cosines.HasPackedRows();
@@ -166,7 +157,7 @@ class Rotary : public Kernel {
   void Run(const InfiniOpsCall& call) const override {
     RotaryArguments arguments = arguments_;
     arguments.positions.data = DataOf(call.values[kPositions]);
-    arguments.cache = DataOf(call.values[kCache]);
+    arguments.cache = DataOf(call.values[kCosSinCache]);
     arguments.heads[0].data = DataOf(call.values[kQuery]);
     arguments.heads[1].data = DataOrNull(call.values[kKey]);
     launcher_(&arguments, call.stream);
@@ -177,10 +168,11 @@ class Rotary : public Kernel {
   Launcher launcher_;
 };
 
-}  // namespace
-
 KernelPtr PrepareRotary(const Request& request) {
   return std::make_unique<Rotary>(request.call);
 }
 
+const Serves kRotaryEntries{{op::rotary_embedding::kOperator}, PrepareRotary};
+
+}  // namespace
 }  // namespace infini_ops

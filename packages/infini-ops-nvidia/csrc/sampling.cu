@@ -8,6 +8,7 @@
 #include "indices.h"
 #include "kernel.h"
 #include "pack.cuh"
+#include "partition.h"
 #include "row_team.cuh"
 
 namespace infini_ops {
@@ -18,19 +19,7 @@ constexpr int kDigitBits = 8;
 constexpr int kDigits = 1 << kDigitBits;
 constexpr int kGroup = 4;  // Tokens that share a Philox counter.
 
-enum Parameter {
-  kLogits,
-  kTopK,
-  kTopP,
-  kIndices,
-  kOrder,
-  kDeterministic,
-  kCheckNan,
-  kSeed,
-  kOffset,
-  kOut,
-  kTemperature
-};
+using namespace op::top_k_top_p_sampling_from_logits;
 
 // A number, or an int64 or float32 tensor with a value per row or draw.
 template <typename T>
@@ -309,7 +298,7 @@ class Sampling : public Kernel {
                   uint64_t(rows),
                   int(logits.shape[1]),
                   logits.HasPackedRows(kGroup * logits.element_bytes()),
-                  std::string(values[kOrder].as.string) == "joint",
+                  std::string(values[kFilterApplyOrder].as.string) == "joint",
                   out.element_bytes() == 8,
                   nullptr,
                   out.step(0),
@@ -343,10 +332,12 @@ class Sampling : public Kernel {
   Launcher launcher_;
 };
 
-}  // namespace
-
 KernelPtr PrepareSampling(const Request& request) {
   return std::make_unique<Sampling>(request.call);
 }
 
+const Serves kSamplingEntries{{op::top_k_top_p_sampling_from_logits::kOperator},
+                              InAnyPartition<PrepareSampling>};
+
+}  // namespace
 }  // namespace infini_ops

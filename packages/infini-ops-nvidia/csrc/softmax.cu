@@ -3,6 +3,7 @@
 
 #include "kernel.h"
 #include "pack.cuh"
+#include "partition.h"
 #include "row_team.cuh"
 #include "walk.h"
 
@@ -167,9 +168,10 @@ class Softmax : public Kernel {
   explicit Softmax(const Request& request)
       : is_scaled_(request.operator_name == "scaled_softmax") {
     const InfiniOpsValue* values = request.call.values;
-    const int64_t dim =
-        request.operator_name == "softmax" ? values[1].as.integer : -1;
-    const View input = View::Of(values[0]).MovedLast(dim);
+    const int64_t dim = request.operator_name == "softmax"
+                            ? values[op::softmax::kDim].as.integer
+                            : -1;
+    const View input = View::Of(values[op::softmax::kInput]).MovedLast(dim);
     const View out = View::Of(OutputOf(request.call)).MovedLast(dim);
     const FloatType type = input.float_type();
     const int last = input.rank() - 1;
@@ -220,8 +222,9 @@ class Softmax : public Kernel {
   void Run(const InfiniOpsCall& call) const override {
     SoftmaxArguments arguments = arguments_;
     arguments.out = DataOf(OutputOf(call));
-    arguments.input = DataOf(call.values[0]);
-    arguments.scale = is_scaled_ ? NumberOf(call.values[1]) : 1;
+    arguments.input = DataOf(call.values[op::softmax::kInput]);
+    arguments.scale =
+        is_scaled_ ? NumberOf(call.values[op::scaled_softmax::kScale]) : 1;
     launcher_(&arguments, call.stream);
   }
 
@@ -232,8 +235,6 @@ class Softmax : public Kernel {
   Launcher launcher_;
 };
 
-}  // namespace
-
 KernelPtr PrepareSoftmax(const Request& request) {
   return std::make_unique<Softmax>(request);
 }
@@ -242,4 +243,11 @@ Variants SoftmaxVariants(const Request& request) {
   return Softmax(request).Alternatives();
 }
 
+const Serves kSoftmaxEntries{
+    {op::softmax::kOperator, op::scaled_softmax::kOperator,
+     op::causal_softmax::kOperator},
+    InAnyPartition<PrepareSoftmax>,
+    SoftmaxVariants};
+
+}  // namespace
 }  // namespace infini_ops

@@ -12,12 +12,12 @@ import pytest
 import torch
 
 import infini.ops as ops
-from infini.ops._operators import DECLARATIONS
+from infini.ops._registry.operators import DECLARATIONS
+from infini.ops._registry.registry import REGISTRY
 from infini.ops.plugin import Library
-from infini.ops.plugin._registry import REGISTRY
 from infini.ops.tuning._queries import describe_call
 from infini_ops_nvidia._system import LIBRARY_PATH
-from support import pinned, run_cli, run_python
+from support import float_samples, pinned, run_cli, run_python
 from support.backends import compile_c
 from support.oracles import map_tensors
 
@@ -114,7 +114,9 @@ def test_declines_go_to_slot_8():
 
 def resized_calls(name, device):
     """Each sample, with one of its sizes made 0 or 1 in every tensor, where that is valid."""
-    for keywords in DECLARATIONS[name].samples(lambda *s: torch.ones(s, device=device).half()):
+    for keywords in float_samples(
+        DECLARATIONS[name], lambda *s: torch.ones(s, device=device).half()
+    ):
         shapes = []
         map_tensors(lambda tensor, shapes=shapes: shapes.append(tensor.shape), keywords)
         for old, new in itertools.product({size for shape in shapes for size in shape}, (0, 1)):

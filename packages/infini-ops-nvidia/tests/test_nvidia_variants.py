@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import infini.ops as ops
-from infini.ops.plugin._registry import REGISTRY
+from infini.ops._registry.registry import REGISTRY
 from infini.ops.tuning._queries import describe_call
 from support import FLOATS, Target, oracles, pinned, transformer_oracles
 from support.layouts import Guarded

@@ -10,11 +10,6 @@ from infini_ops_ascend._admission import Run, implementation
 from infini_ops_ascend._system import GET_CANN, RUNTIME
 
 _LIBRARY_PATH = Path(__file__).with_name("libinfini_ops_ascend.so")
-_OPERATORS = (
-    *("add", "sub", "mul", "div", "cast", "cat"),
-    *("gemm", "matmul", "mm", "bmm", "addmm", "linear"),
-    "rms_norm",
-)
 
 
 def why_missing() -> str | None:
@@ -34,4 +29,4 @@ def implementations() -> list[Implementation]:
         kernel = library.prepare(call, 0, "")
         return kernel if isinstance(kernel, str) else RUNTIME.launcher(call, kernel)
 
-    return [implementation(name, 0, "aclnn", prepare) for name in _OPERATORS]
+    return [implementation(i.operator, 0, "aclnn", prepare) for i in library.implementations()]

@@ -6,7 +6,7 @@ from ascend_stand_in import fused_operators
 from ascend_stand_in.calling import moved, pinned
 
 import infini.ops as ops
-from infini.ops._operators.accuracy import mismatch
+from support import mismatch
 
 TOLERANCE = 2 * torch.finfo(torch.float16).eps
 GENERATOR = torch.Generator().manual_seed(0)

@@ -7,8 +7,6 @@ import importlib.metadata
 from infini.ops.plugin import Backend, Implementation, KVCacheLayout, Library, hookimpl
 from infini_ops_cambricon import _system
 
-_CNNL = ("add", "sub", "mul", "cast", "cat", "gemm", "matmul", "mm", "bmm", "addmm", "linear")
-
 
 @hookimpl
 def infini_ops_backend() -> Backend:
@@ -29,10 +27,7 @@ def infini_ops_implementations() -> list[Implementation]:
     found = []
     if not _system.why_no_cnnl():
         library = Library(str(_system.LIBRARY_PATH))
-        found += [
-            Implementation(name, 0, library=library, name="cnnl", declines=_system.lacks_bfloat16)
-            for name in _CNNL
-        ]
+        found += library.implementations("cnnl", declines=_system.lacks_bfloat16)
     if not _system.why_no_fused_operators():
         from infini_ops_cambricon._fused import IMPLEMENTATIONS
 

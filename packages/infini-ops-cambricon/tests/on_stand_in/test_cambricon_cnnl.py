@@ -10,8 +10,8 @@ import torch
 import torch_mlu
 
 import infini.ops as ops
+from infini.ops._registry.registry import REGISTRY
 from infini.ops.plugin import Backend, Implementation, Library, hookimpl, register
-from infini.ops.plugin._registry import REGISTRY
 from infini_ops_cambricon._system import LIBRARY_PATH
 
 CNNL = ctypes.CDLL("libcnnl.so")

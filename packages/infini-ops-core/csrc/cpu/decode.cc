@@ -6,35 +6,13 @@
 #include "dots.h"
 #include "elementwise.h"
 #include "exponential.h"
-#include "operators.h"
+#include "kernel.h"
 #include "threads.h"
 
 namespace infini_ops {
 namespace {
 
-enum {
-  kQ,
-  kKeyCache,
-  kValueCache,
-  kNewKeys,
-  kNewValues,
-  kRotaryCos,
-  kRotarySin,
-  kLengths,
-  kBatchIndex,
-  kLeftPad,
-  kTable,
-  kSlopes,
-  kScale,
-  kCausal,
-  kWindow,
-  kSoftcap,
-  kInterleaved,
-  kSplits,
-  kReturnsLse,
-  kOut,
-  kLse,
-};
+using namespace op::flash_attn_with_kvcache;
 
 constexpr int kMaxQueries = 16;
 constexpr int kHeads = 4, kKeysAtOnce = 2;
@@ -51,38 +29,39 @@ class Decode : public Kernel {
  public:
   explicit Decode(const InfiniOpsCall& call)
       : q_(View::Of(call.values[kQ])),
-        caches_{View::Of(call.values[kKeyCache]),
-                View::Of(call.values[kValueCache])},
+        caches_{View::Of(call.values[kKCache]), View::Of(call.values[kVCache])},
         q_rows_(q_),
         out_rows_(View::Of(call.values[kOut])),
-        lengths_(call.values[kLengths]),
-        table_position_(IsTensor(call.values[kTable]) ? kTable : kBatchIndex),
+        lengths_(call.values[kCacheSeqlens]),
+        table_position_(IsTensor(call.values[kBlockTable]) ? kBlockTable
+                                                           : kCacheBatchIdx),
         table_(call.values[table_position_]) {
     const InfiniOpsValue* values = call.values;
     attend_ = VisitFloat(q_.float_type(), [](auto element) {
       return &Decode::Attend<decltype(element)>;
     });
-    if (!IsNone(values[kSlopes])) Decline("takes no `alibi_slopes`");
+    if (!IsNone(values[kAlibiSlopes])) Decline("takes no `alibi_slopes`");
     if (!IsNone(values[kRotaryCos])) Decline("takes no `rotary_cos`");
-    if (!IsNone(values[kLeftPad])) Decline("takes no `cache_leftpad`");
+    if (!IsNone(values[kCacheLeftpad])) Decline("takes no `cache_leftpad`");
     if (q_.elements() == 0) Decline("takes no empty `q`");
     if (q_.shape[1] > kMaxQueries) Decline("takes up to 16 queries");
     for (const View& cache : caches_) {
       if (cache.shape[3] > 1 && cache.strides[3] != 1)
         Decline("each head must be dense");
     }
-    columns_ =
-        table_position_ == kTable ? values[kTable].as.tensor->shape[1] : 1;
+    columns_ = table_position_ == kBlockTable
+                   ? values[kBlockTable].as.tensor->shape[1]
+                   : 1;
     capacity_ = caches_[0].shape[0] ? columns_ * caches_[0].shape[1] : 0;
-    const int32_t* window = values[kWindow].as.pair;
+    const int32_t* window = values[kWindowSize].as.pair;
     left_ = window[0] < 0 ? kNoWindow : window[0];
     right_ = values[kCausal].as.integer ? 0
              : window[1] < 0            ? kNoWindow
                                         : window[1];
     softcap_ = NumberOf(values[kSoftcap]);
-    if (IsTensor(values[kLse])) lse_ = View::Of(values[kLse]);
-    for (int i = 0; i < 2 && IsTensor(values[kNewKeys]); ++i) {
-      const View& rows = new_rows_.emplace_back(View::Of(values[kNewKeys + i]));
+    if (IsTensor(values[kSoftmaxLse])) lse_ = View::Of(values[kSoftmaxLse]);
+    for (int i = 0; i < 2 && IsTensor(values[kK]); ++i) {
+      const View& rows = new_rows_.emplace_back(View::Of(values[kK + i]));
       appenders_.push_back(Elementwise::Copy(caches_[i].Select(0).Select(0),
                                              rows.Select(0).Select(0)));
     }
@@ -109,7 +88,7 @@ class Decode : public Kernel {
 
   // Before anything is appended.
   int64_t Known(const InfiniOpsCall& call, int64_t b) const {
-    const InfiniOpsValue& given = call.values[kLengths];
+    const InfiniOpsValue& given = call.values[kCacheSeqlens];
     return IsTensor(given) ? lengths_.At(given, b)
            : IsNone(given) ? capacity_
                            : given.as.integer;
@@ -123,7 +102,7 @@ class Decode : public Kernel {
   char* Row(const InfiniOpsCall& call, int cache, int64_t b,
             int64_t position) const {
     const View& view = caches_[cache];
-    return DataOf(call.values[kKeyCache + cache]) +
+    return DataOf(call.values[kKCache + cache]) +
            Block(call, b, position / view.shape[1]) * view.step(0) +
            position % view.shape[1] * view.step(1);
   }
@@ -131,7 +110,7 @@ class Decode : public Kernel {
   // How many of the sequence's keys are read or written. All must exist.
   int64_t CheckedKeys(const InfiniOpsCall& call, int64_t b) const {
     const char* source =
-        table_position_ == kTable ? "block_table" : "cache_batch_idx";
+        table_position_ == kBlockTable ? "block_table" : "cache_batch_idx";
     const int64_t known = Known(call, b), size = caches_[0].shape[1];
     if (known < 0 || known > capacity_ - appended()) RaiseOutside(source);
     const int64_t end = known + appended(),
@@ -150,7 +129,7 @@ class Decode : public Kernel {
     for (int64_t b = 0; b < rows.shape[0]; ++b) {
       for (int64_t i = 0; i < rows.shape[1]; ++i) {
         appenders_[cache].Run({Row(call, cache, b, Known(call, b) + i),
-                               DataOf(call.values[kNewKeys + cache]) +
+                               DataOf(call.values[kK + cache]) +
                                    b * rows.step(0) + i * rows.step(1)});
       }
     }
@@ -228,9 +207,9 @@ class Decode : public Kernel {
                       std::min(own + right_ + 1, length) - first, 0);
     const int64_t score_stride = WholeVectors(keys),
                   first_row = token * q_.shape[2] + head;
-    const float scale = IsNone(call.values[kScale])
+    const float scale = IsNone(call.values[kSoftmaxScale])
                             ? 1 / std::sqrt(double(depth))
-                            : NumberOf(call.values[kScale]);
+                            : NumberOf(call.values[kSoftmaxScale]);
 
     Scratch<float> scratch(kHeads * (2 * stride + score_stride));
     float *q = scratch.data(), *sums = q + kHeads * stride,
@@ -272,7 +251,7 @@ class Decode : public Kernel {
         });
       });
       if (!lse_) continue;
-      char* target = DataOf(call.values[kLse]) + b * lse_->step(0) +
+      char* target = DataOf(call.values[kSoftmaxLse]) + b * lse_->step(0) +
                      (head + h) * lse_->step(1) +
                      token % queries * lse_->step(2);
       std::memcpy(target, &lse, sizeof(lse));
@@ -292,10 +271,12 @@ class Decode : public Kernel {
   void (Decode::*attend_)(const InfiniOpsCall&, int64_t) const;
 };
 
-}  // namespace
-
 KernelPtr PrepareDecode(const Request& request) {
   return std::make_unique<Decode>(request.call);
 }
 
+const Serves kDecodeEntries{{op::flash_attn_with_kvcache::kOperator},
+                            PrepareDecode};
+
+}  // namespace
 }  // namespace infini_ops

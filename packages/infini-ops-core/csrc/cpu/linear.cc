@@ -4,7 +4,7 @@
 
 #include "dots.h"
 #include "exponential.h"
-#include "operators.h"
+#include "kernel.h"
 #include "rows.h"
 #include "threads.h"
 
@@ -27,7 +27,7 @@ void MultiplyTiles(const Linear& linear, const InfiniOpsCall& call,
   const int64_t x_stride = WholeVectors(depth);
   Scratch<float> scratch(tokens * x_stride);
   float* x = scratch.data();
-  DenseRows<T> inputs(linear.input, DataOf(call.values[0]));
+  DenseRows<T> inputs(linear.input, DataOf(call.values[op::linear::kInput]));
   char* outs[kMaxTokens];
   for (int64_t token = 0; token < tokens; ++token) {
     const T* input = inputs.Read(token);
@@ -36,8 +36,10 @@ void MultiplyTiles(const Linear& linear, const InfiniOpsCall& call,
     });
     outs[token] = DataOf(OutputOf(call)) + linear.out.starts.At(token)[0];
   }
-  const T *weight = reinterpret_cast<T*>(DataOf(call.values[1])),
-          *bias = reinterpret_cast<T*>(DataOrNull(call.values[2]));
+  const T *weight =
+              reinterpret_cast<T*>(DataOf(call.values[op::linear::kWeight])),
+          *bias =
+              reinterpret_cast<T*>(DataOrNull(call.values[op::linear::kBias]));
 
   for (int64_t first = begin * kTile; first < end * kTile; first += kTile) {
     const int count = std::min<int64_t>(kTile, columns - first);
@@ -67,22 +69,20 @@ void MultiplyTiles(const Linear& linear, const InfiniOpsCall& call,
   }
 }
 
-}  // namespace
-
 KernelPtr PrepareLinear(const Request& request) {
   const InfiniOpsValue* values = request.call.values;
-  const View weight = View::Of(values[1]);
+  const View weight = View::Of(values[op::linear::kWeight]);
   const FloatType type = weight.float_type();
   if (weight.rank() != 2 || weight.shape[1] == 0 ||
       (weight.shape[1] > 1 && weight.strides[1] != 1)) {
     Decline("takes a `weight` of dense rows only");
   }
-  Linear linear{Rows(View::Of(values[0])),
+  Linear linear{Rows(View::Of(values[op::linear::kInput])),
                 Rows(View::Of(OutputOf(request.call))), weight.strides[0], 0};
   const int64_t tokens = linear.input.starts.count();
   if (tokens > kMaxTokens) Decline("takes up to 16 rows");
-  if (IsTensor(values[2])) {
-    const View bias = View::Of(values[2]);
+  if (IsTensor(values[op::linear::kBias])) {
+    const View bias = View::Of(values[op::linear::kBias]);
     if (bias.rank() != 1) Decline("takes a `bias` of one dimension only");
     linear.bias_stride = bias.BroadcastTo({weight.shape[0]}).strides[0];
   }
@@ -97,4 +97,7 @@ KernelPtr PrepareLinear(const Request& request) {
       });
 }
 
+const Serves kLinearEntries{{op::linear::kOperator}, PrepareLinear};
+
+}  // namespace
 }  // namespace infini_ops

@@ -2,8 +2,8 @@
 
 #include "elementwise.h"
 #include "exponential.h"
+#include "kernel.h"
 #include "numbers.h"
-#include "operators.h"
 
 namespace infini_ops {
 namespace {
@@ -93,7 +93,7 @@ Elementwise BinaryEngine(const Request& request,
                          const std::vector<View>& views) {
   if (request.operator_name == "mul") return Binary<Multiply>(views);
   if (request.operator_name != "div") return Binary<Add>(views);
-  const InfiniOpsValue& mode = request.call.values[2];
+  const InfiniOpsValue& mode = request.call.values[op::div::kRoundingMode];
   if (IsNone(mode)) return Binary<Divide>(views, kDivisionCost);
   return mode.as.string == std::string("floor")
              ? Binary<DivideFloor>(views, 8 * kExponentialCost)
@@ -106,51 +106,54 @@ Elementwise ActivationEngine(const Request& request,
   if (name == "relu") return Engine<Relu, 1>(views, 0);
   if (name == "sigmoid") return Engine<Sigmoid, 1>(views, kExponentialCost);
   if (name == "silu") return Engine<Silu, 1>(views, kExponentialCost);
-  return request.call.values[1].as.string == std::string("tanh")
+  return request.call.values[op::gelu::kApproximate].as.string ==
+                 std::string("tanh")
              ? Engine<GeluTanh, 1>(views, kExponentialCost)
              : Engine<Gelu, 1>(views, kExponentialCost);
 }
 
-}  // namespace
-
 KernelPtr PrepareBinary(const Request& request) {
   const InfiniOpsValue* values = request.call.values;
   std::vector<View> views{View::Of(OutputOf(request.call)),
-                          View::Of(values[0])};
-  if (IsTensor(values[1])) views.push_back(View::Of(values[1]));
+                          View::Of(values[op::add::kInput])};
+  if (IsTensor(values[op::add::kOther]))
+    views.push_back(View::Of(values[op::add::kOther]));
   const float sign = request.operator_name == "add"   ? 1
                      : request.operator_name == "sub" ? -1
                                                       : 0;
-  return KernelOf([engine = BinaryEngine(request, views),
-                   sign](const InfiniOpsCall& call) {
-    const InfiniOpsValue& other = call.values[1];
-    Numbers numbers;
-    if (!IsTensor(other)) numbers.constant = NumberOf(other);
-    if (sign != 0)
-      numbers.alpha =
-          sign * CheckedNumber(call.values[2], FloatType::kFloat32, "alpha");
-    engine.Run(
-        {DataOf(OutputOf(call)), DataOf(call.values[0]), DataOrNull(other)},
-        numbers);
-  });
-}
-
-KernelPtr PrepareActivation(const Request& request) {
-  const std::vector<View> views{View::Of(OutputOf(request.call)),
-                                View::Of(request.call.values[0])};
   return KernelOf(
-      [engine = ActivationEngine(request, views)](const InfiniOpsCall& call) {
-        engine.Run({DataOf(OutputOf(call)), DataOf(call.values[0])});
+      [engine = BinaryEngine(request, views), sign](const InfiniOpsCall& call) {
+        const InfiniOpsValue& other = call.values[op::add::kOther];
+        Numbers numbers;
+        if (!IsTensor(other)) numbers.constant = NumberOf(other);
+        if (sign != 0)
+          numbers.alpha = sign * CheckedNumber(call.values[op::add::kAlpha],
+                                               FloatType::kFloat32, "alpha");
+        engine.Run({DataOf(OutputOf(call)),
+                    DataOf(call.values[op::add::kInput]), DataOrNull(other)},
+                   numbers);
       });
 }
 
+KernelPtr PrepareActivation(const Request& request) {
+  const std::vector<View> views{
+      View::Of(OutputOf(request.call)),
+      View::Of(request.call.values[op::relu::kInput])};
+  return KernelOf([engine = ActivationEngine(request, views)](
+                      const InfiniOpsCall& call) {
+    engine.Run({DataOf(OutputOf(call)), DataOf(call.values[op::relu::kInput])});
+  });
+}
+
 KernelPtr PrepareGated(const Request& request) {
-  const int gate_position = request.operator_name == "swiglu";
+  using op::swiglu::kGate, op::swiglu::kInput;
+  const int gate_position =
+      request.operator_name == op::swiglu::kOperator ? kGate : kInput;
   const View out = View::Of(OutputOf(request.call));
   View gate = View::Of(request.call.values[gate_position]),
-       value = View::Of(request.call.values[0]);
+       value = View::Of(request.call.values[kInput]);
   int64_t offset = 0;
-  if (gate_position == 0) {
+  if (gate_position == kInput) {
     gate.shape = value.shape = out.shape;
     offset = out.shape.back() * value.step(value.rank() - 1);
   }
@@ -158,8 +161,18 @@ KernelPtr PrepareGated(const Request& request) {
                                                        kExponentialCost)](
                       const InfiniOpsCall& call) {
     engine.Run({DataOf(OutputOf(call)), DataOf(call.values[gate_position]),
-                DataOf(call.values[0]) + offset});
+                DataOf(call.values[kInput]) + offset});
   });
 }
 
+const Serves kBinaryEntries{{op::add::kOperator, op::sub::kOperator,
+                             op::mul::kOperator, op::div::kOperator},
+                            PrepareBinary};
+const Serves kActivationEntries{{op::relu::kOperator, op::sigmoid::kOperator,
+                                 op::silu::kOperator, op::gelu::kOperator},
+                                PrepareActivation};
+const Serves kGatedEntries{{op::swiglu::kOperator, op::silu_and_mul::kOperator},
+                           PrepareGated};
+
+}  // namespace
 }  // namespace infini_ops

@@ -5,8 +5,8 @@
 #include <cmath>
 #include <type_traits>
 
+#include "kernel.h"
 #include "norm_roles.h"
-#include "operators.h"
 #include "rows.h"
 #include "threads.h"
 
@@ -77,7 +77,7 @@ template <typename T, typename W>
                                     int64_t begin, int64_t end) {
   const NormRoles& roles = norm.roles;
   const int64_t width = norm.input.width;
-  DenseRows<T> inputs(norm.input, DataOf(call.values[0])),
+  DenseRows<T> inputs(norm.input, DataOf(call.values[roles.input])),
       outs(norm.out, DataOf(call.values[roles.out])),
       residuals(norm.residual, DataOf(call.values[roles.residual])),
       totals(norm.total, DataOf(call.values[roles.total]));
@@ -88,7 +88,7 @@ template <typename T, typename W>
 
   for (int64_t row = begin; row < end; ++row) {
     const T* x = inputs.Read(row);
-    if (roles.residual != 0) {
+    if (roles.adds()) {
       const T* residual = residuals.Read(row);
       totals.Write(row, [&](T* total) {
         ForEachVector(width, [=](int64_t i, int count) {
@@ -104,12 +104,10 @@ template <typename T, typename W>
   }
 }
 
-}  // namespace
-
 KernelPtr PrepareRmsNorm(const Request& request) {
   const NormRoles roles = NormRoles::Of(request.operator_name);
   const InfiniOpsValue* values = request.call.values;
-  const View input = View::Of(values[0]);
+  const View input = View::Of(values[roles.input]);
   const View weight =
       IsTensor(values[roles.weight]) ? View::Of(values[roles.weight]) : input;
   const auto rows = [&](int position) {
@@ -120,9 +118,9 @@ KernelPtr PrepareRmsNorm(const Request& request) {
     using T = decltype(element);
     return is_weight_wide ? NormalizeRows<T, float> : NormalizeRows<T, T>;
   });
-  const Norm norm{roles,        rows(0),         rows(roles.residual),
-                  Rows(weight), rows(roles.out), rows(roles.total)};
-  const int64_t cost = input.elements() * (roles.residual != 0 ? 24 : 12);
+  const Norm norm{roles,        rows(roles.input), rows(roles.residual),
+                  Rows(weight), rows(roles.out),   rows(roles.total)};
+  const int64_t cost = input.elements() * (roles.adds() ? 24 : 12);
   return KernelOf([=](const InfiniOpsCall& call) {
     ParallelFor(
         norm.input.starts.count(), cost,
@@ -130,4 +128,10 @@ KernelPtr PrepareRmsNorm(const Request& request) {
   });
 }
 
+const Serves kRmsNormEntries{{{op::rms_norm::kOperator, 2},
+                              {op::add_rms_norm::kOperator, 2},
+                              op::fused_add_rms_norm::kOperator},
+                             PrepareRmsNorm};
+
+}  // namespace
 }  // namespace infini_ops

@@ -1,22 +1,13 @@
 // Rotary embedding, in place.
 
 #include "elementwise.h"
-#include "operators.h"
+#include "kernel.h"
 #include "threads.h"
 
 namespace infini_ops {
 namespace {
 
-enum {
-  kPositions,
-  kQuery,
-  kKey,
-  kCache,
-  kHeadSize,
-  kIsNeox,
-  kOffset,
-  kInverse
-};
+using namespace op::rotary_embedding;
 
 struct Rotary {
   IndexTensor positions;
@@ -67,7 +58,7 @@ template <typename T>
         rotary.positions.At(call.values[kPositions], token);
     rotary.widen_angles.Run(
         {reinterpret_cast<char*>(cos),
-         DataOf(call.values[kCache]) + position * rotary.cache_step});
+         DataOf(call.values[kCosSinCache]) + position * rotary.cache_step});
     for (int64_t i = 0; i < pairs && rotary.is_inverse; ++i) sin[i] = -sin[i];
     for (int64_t i = 0; i < 2 * pairs && !rotary.is_neox; ++i) {
       own_cos[i] = cos[i / 2];
@@ -95,17 +86,16 @@ Rows HeadsOf(const InfiniOpsValue& value, int64_t head_size) {
   return Rows(view);
 }
 
-}  // namespace
-
 KernelPtr PrepareRotary(const Request& request) {
   const InfiniOpsValue* values = request.call.values;
-  const View cache = View::Of(values[kCache]), query = View::Of(values[kQuery]);
+  const View cache = View::Of(values[kCosSinCache]),
+             query = View::Of(values[kQuery]);
   const int64_t head_size = values[kHeadSize].as.integer;
   const Rotary rotary{
       IndexTensor(values[kPositions]),
       cache.step(0),
       cache.shape[1] / 2,
-      values[kOffset].as.integer,
+      values[kRopeDimOffset].as.integer,
       Elementwise::Copy(
           View::Contiguous({INFINI_OPS_FLOAT, 32, 1}, {cache.shape[1]}),
           cache.Select(0)),
@@ -124,4 +114,7 @@ KernelPtr PrepareRotary(const Request& request) {
   });
 }
 
+const Serves kRotaryEntries{{op::rotary_embedding::kOperator}, PrepareRotary};
+
+}  // namespace
 }  // namespace infini_ops

@@ -151,17 +151,6 @@ class IndexTensor {
   bool is_wide_ = false;
 };
 
-// `run(call)` as a kernel.
-template <typename Runner>
-KernelPtr KernelOf(Runner run) {
-  struct Closure : Kernel {
-    explicit Closure(Runner run) : run(std::move(run)) {}
-    void Run(const InfiniOpsCall& call) const override { run(call); }
-    Runner run;
-  };
-  return std::make_unique<Closure>(std::move(run));
-}
-
 }  // namespace infini_ops
 
 #endif  // INFINI_OPS_CPU_ROWS_H_

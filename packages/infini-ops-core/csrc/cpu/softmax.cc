@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "exponential.h"
-#include "operators.h"
+#include "kernel.h"
 #include "rows.h"
 #include "threads.h"
 
@@ -39,8 +39,10 @@ template <typename T>
                                   const InfiniOpsCall& call, int64_t begin,
                                   int64_t end) {
   const int64_t width = softmax.input.width, queries = softmax.queries;
-  const float scale = softmax.is_scaled ? NumberOf(call.values[1]) : 1;
-  DenseRows<T> inputs(softmax.input, DataOf(call.values[0])),
+  const float scale =
+      softmax.is_scaled ? NumberOf(call.values[op::scaled_softmax::kScale]) : 1;
+  DenseRows<T> inputs(softmax.input,
+                      DataOf(call.values[op::scaled_softmax::kInput])),
       outs(softmax.out, DataOf(OutputOf(call)));
   Scratch<float> scratch(WholeVectors(width));
   float* weights = scratch.data();
@@ -67,13 +69,13 @@ template <typename T>
   }
 }
 
-}  // namespace
-
 KernelPtr PrepareSoftmax(const Request& request) {
   const std::string& name = request.operator_name;
-  const int64_t dim =
-      name == "softmax" ? request.call.values[1].as.integer : -1;
-  const View input = View::Of(request.call.values[0]).MovedLast(dim);
+  const int64_t dim = name == "softmax"
+                          ? request.call.values[op::softmax::kDim].as.integer
+                          : -1;
+  const View input =
+      View::Of(request.call.values[op::softmax::kInput]).MovedLast(dim);
   const Softmax softmax{
       Rows(input), Rows(View::Of(OutputOf(request.call)).MovedLast(dim)),
       name == "scaled_softmax",
@@ -88,4 +90,10 @@ KernelPtr PrepareSoftmax(const Request& request) {
   });
 }
 
+const Serves kSoftmaxEntries{
+    {op::softmax::kOperator, op::scaled_softmax::kOperator,
+     op::causal_softmax::kOperator},
+    PrepareSoftmax};
+
+}  // namespace
 }  // namespace infini_ops

@@ -10,8 +10,10 @@ import pytest
 import torch
 
 import infini.ops as ops
-from infini.ops._backends.cpu import KERNELS as CPU_KERNELS
-from infini.ops._operators import DECLARATIONS
+from infini.ops._backends import cpu, triton
+from infini.ops._cases.accuracy import Expected
+from infini.ops._registry.operators import DECLARATIONS
+from infini.ops.declare._dtypes import FP8
 from support.processes import run_python
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -19,14 +21,15 @@ PRODUCTS = ("gemm", "matmul", "mm", "bmm", "addmm", "linear")
 BASIC_TRITON = ("add", "sub", "mul", "div", "cast", *PRODUCTS, "rms_norm", "silu_and_mul")
 # One output and only float tensors, which the simpler tests assume.
 BASIC = (*BASIC_TRITON, "copy", "fill", "cat")
-TRANSFORMER = tuple(name for name in DECLARATIONS if name not in BASIC)
 ATTENTIONS = ("scaled_dot_product_attention", "flash_attn_varlen_func", "flash_attn_with_kvcache")
-TRITON = (
-    *BASIC_TRITON,
-    *("add_rms_norm", "fused_add_rms_norm", "softmax", "scaled_softmax", "causal_softmax"),
-    *("rotary_embedding", "reshape_and_cache_flash"),
-    *ATTENTIONS[1:],
+# These have an oracle too. Any other operator is held to its declaration by the conformance suite.
+TRANSFORMER = (
+    *("relu", "sigmoid", "silu", "gelu", "swiglu", "add_rms_norm", "fused_add_rms_norm"),
+    *("softmax", "scaled_softmax", "causal_softmax", "argmax", "embedding", "rotary_embedding"),
+    *("reshape_and_cache_flash", *ATTENTIONS, "top_k_top_p_sampling_from_logits"),
 )
+TRITON = [implementation.operator for implementation in triton.infini_ops_implementations()]
+CPU_KERNELS = [implementation.operator for implementation in cpu.infini_ops_implementations()]
 # All that each maker's kernels may give as a reason to decline a sample.
 _RARE = "`alibi_slopes`|`rotary_cos`|`cache_leftpad`"
 _DECLINES = {
@@ -38,6 +41,28 @@ _DECLINES = {
 }
 GPU = pytest.mark.gpu
 DEVICES = ["cpu", pytest.param("cuda", marks=GPU)]
+
+
+# Whether each call of this test that was pinned to a maker's slot ran there.
+SERVED = []
+
+
+def mismatch(actual, expected, tolerance, by_row=False):
+    """How many elements are wrong, or `None`."""
+    return Expected(expected, tolerance, by_row).count_wrong(actual) or None
+
+
+def float_samples(declaration, make):
+    """Less those with fp8, which the conformance suite checks."""
+
+    def make_any(*shape, dtype=None):
+        return make(*shape) if dtype is None else torch.empty(shape, dtype=dtype)
+
+    for keywords in declaration.samples(make_any):
+        dtypes = [getattr(value, "dtype", value) for value in keywords.values()]
+        is_fp8 = any(dtype is fp8 for dtype in dtypes for fp8 in FP8)
+        if not is_fp8 and keywords.get("kv_cache_dtype", "auto") == "auto":
+            yield keywords
 
 
 def pinned(index):
@@ -66,12 +91,16 @@ class Target:
         return 10 if self.maker == "triton" else int(self.maker == "vendor" and name in PRODUCTS)
 
     def call(self, name, *args, **kwargs):
-        run = functools.partial(getattr(ops, name), *args, **kwargs)
-        if self.maker != "cpu":
-            return run(config=pinned(self.slot(name)))
+        run, slot = functools.partial(getattr(ops, name), *args, **kwargs), self.slot(name)
         # The CPU's kernels leave much to torch's, by design.
-        with self.unless_declined():
-            return run(config=pinned(self.slot(name)))
+        with self.unless_declined() if self.maker == "cpu" else contextlib.nullcontext():
+            try:
+                result = run(config=pinned(slot))
+            except Exception as error:
+                SERVED.append("declines the call" not in str(error))
+                raise
+            SERVED.extend([True] * (slot != 8))
+            return result
         return run(config=pinned(8))
 
     @contextlib.contextmanager

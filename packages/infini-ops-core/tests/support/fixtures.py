@@ -1,12 +1,17 @@
 import ctypes
+import itertools
 
 import pytest
 
+import infini.ops as ops
 from infini.ops import _native, plugin
+from infini.ops._registry.operators import DECLARATIONS
+from infini.ops._registry.registry import REGISTRY
 from infini.ops.plugin import Implementation, Library
-from infini.ops.plugin._registry import REGISTRY
 from support import TARGETS
 from support.backends import NATIVE_SLOT, compile_native_backend, compile_recorder, make_backend
+
+_NUMBERS = itertools.count()
 
 
 @pytest.fixture(params=TARGETS)
@@ -28,7 +33,7 @@ def route(request):
 @pytest.fixture
 def unreadable(monkeypatch, without_cpu_kernels):
     """The references treat the CPU as a device, whose indices and lengths they cannot read."""
-    monkeypatch.setattr("infini.ops._operators.indexing.is_readable", lambda tensor: False)
+    monkeypatch.setattr("infini.ops._catalog.common.indexing.is_readable", lambda tensor: False)
 
 
 @pytest.fixture
@@ -54,6 +59,16 @@ def install():
     yield register
     for module in modules:
         REGISTRY.unregister(module)
+
+
+@pytest.fixture
+def declare():
+    """`ops.declare` under a new name, for one test."""
+    before = dict(DECLARATIONS)
+    yield lambda **fields: ops.declare(f"acme::op{next(_NUMBERS)}", **fields)
+    DECLARATIONS.clear()
+    DECLARATIONS.update(before)
+    REGISTRY.forget_platforms()
 
 
 @pytest.fixture(scope="session")

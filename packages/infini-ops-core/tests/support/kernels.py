@@ -3,7 +3,9 @@
 import triton
 import triton.language as tl
 
-from infini.ops._backends.triton.kernels.common import round_to_tf32
+from infini.ops._backends.triton import common
+
+round_to_tf32 = common.round_to_tf32.function
 
 
 @triton.jit

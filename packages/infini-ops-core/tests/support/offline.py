@@ -5,8 +5,8 @@ import ctypes
 import torch
 
 from infini.ops._backends.cpu import _CpuRuntime
+from infini.ops._registry.registry import REGISTRY
 from infini.ops.plugin import Library
-from infini.ops.plugin._registry import REGISTRY
 from infini.ops.plugin.triton import _compiler
 from infini_ops_nvidia._triton import CudaTriton
 

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 import infini.ops as ops
-from infini.ops._operators import DECLARATIONS
+from infini.ops._registry.operators import DECLARATIONS
 
 FACTORY_OPTIONS = ("dtype", "layout", "device", "pin_memory")
 GUARD = 4
@@ -147,7 +147,8 @@ def replay(function, args, kwargs):
     positional = [a for a in arguments if a.name != "generator"]
     tensors_first = sorted(positional, key=lambda a: not is_tensor_input(a))
     is_mirrored = positional and str(positional[0].type) == "number"  # As `pow(2, x)` is.
-    for order in [positional] if is_mirrored else [tensors_first, positional]:
+    # Torch may write the outputs itself from the second call on.
+    for order in 2 * ([positional] if is_mirrored else [tensors_first, positional]):
         buffers = []
         outputs = tree_map_only(torch.Tensor, functools.partial(guarded, buffers=buffers), results)
         seed()

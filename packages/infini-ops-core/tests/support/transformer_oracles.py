@@ -5,8 +5,8 @@ import math
 import numpy
 import torch
 
-from infini.ops._operators import DECLARATIONS
-from infini.ops._operators.declaration import REQUIRED
+from infini.ops._registry.operators import DECLARATIONS
+from infini.ops.declare._declaration import REQUIRED
 from support.oracles import assert_right, map_tensors
 
 

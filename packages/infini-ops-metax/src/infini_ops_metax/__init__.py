@@ -15,12 +15,6 @@ from infini_ops_metax import _attention, _mcoplib
 
 _SOURCE = "https://developer.metax-tech.com"
 _LIBRARY_PATH = Path(__file__).with_name("libinfini_ops_metax.so")
-_KERNELS = (
-    *("add", "sub", "mul", "div", "cast", "copy", "fill", "cat"),
-    *("gemm", "matmul", "mm", "bmm", "addmm", "linear"),
-    *("relu", "sigmoid", "silu", "gelu", "swiglu", "silu_and_mul"),
-    *("rms_norm", "add_rms_norm", "fused_add_rms_norm"),
-)
 
 
 class _MacaRuntime(Runtime):
@@ -54,8 +48,7 @@ def _load() -> tuple[list[Implementation], list[str]]:
     """What is there, and a note on each part that is not."""
     found, notes = [], []
     try:
-        library = Library(str(_LIBRARY_PATH))
-        found += [Implementation(name, 0, library=library, name="maca") for name in _KERNELS]
+        found += Library(str(_LIBRARY_PATH)).implementations("maca")
     except Exception as error:
         cause = error if _LIBRARY_PATH.exists() else "this wheel was built without MACA"
         notes.append(f"No slot 0: {cause}. Build it with `MACA_PATH` set to the SDK from {_SOURCE}")

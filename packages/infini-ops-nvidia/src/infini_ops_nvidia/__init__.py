@@ -8,18 +8,6 @@ from infini.ops.plugin import Backend, Implementation, Library, hookimpl
 from infini_ops_nvidia import _attention, _sampling
 from infini_ops_nvidia._system import LIBRARY_PATH, CudaRuntime, is_supported, why_unavailable
 
-_KERNELS = (
-    *("add", "sub", "mul", "div", "cast", "copy", "fill", "cat"),
-    *("gemm", "matmul", "mm", "addmm", "linear"),
-    *("relu", "sigmoid", "silu", "gelu", "swiglu", "silu_and_mul"),
-    *("rms_norm", "add_rms_norm", "fused_add_rms_norm"),
-    *("softmax", "scaled_softmax", "causal_softmax", "argmax"),
-    *("embedding", "rotary_embedding", "reshape_and_cache_flash"),
-    *("scaled_dot_product_attention", "flash_attn_varlen_func", "flash_attn_with_kvcache"),
-)
-_VERSIONS = {"rms_norm": 2, "add_rms_norm": 2}
-_PRODUCTS = ("gemm", "matmul", "mm", "bmm", "addmm", "linear")
-
 
 @hookimpl
 def infini_ops_backend() -> Backend:
@@ -37,14 +25,5 @@ def infini_ops_backend() -> Backend:
 @hookimpl
 def infini_ops_implementations() -> list[Implementation]:
     library = Library(str(LIBRARY_PATH))
-    return [
-        *(
-            Implementation(
-                name, 0, library=library, name="cuda", schema_version=_VERSIONS.get(name, 1)
-            )
-            for name in _KERNELS
-        ),
-        *(Implementation(name, 1, library=library, name="cublaslt") for name in _PRODUCTS),
-        _sampling.implementation(library),
-        *_attention.IMPLEMENTATIONS,
-    ]
+    compiled = library.implementations("cuda", "cublaslt")
+    return [*map(_sampling.with_conversions, compiled), *_attention.IMPLEMENTATIONS]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import infini.ops as ops
-from infini.ops.plugin import Call, Implementation, Library
+from infini.ops.plugin import Call, Implementation
 
 _NAME = "top_k_top_p_sampling_from_logits"
 _KERNEL = ops.Config(implementation_index=0, strict=True)
@@ -50,10 +51,14 @@ def _declines(call: Call) -> str | None:
     return None if len(logits) and logits.shape[1] <= 1 << 30 else "`logits` is empty or too wide"
 
 
-def implementation(library: Library) -> Implementation:
+def with_conversions(compiled: Implementation) -> Implementation:
+    """Any other operator's is returned as it is."""
+    if compiled.operator != _NAME or (library := compiled.library) is None:
+        return compiled
+
     def prepare(call: Call, variant: str) -> Any:
         # Past `_declines`, the kernel turns down only what `_convert_and_sample` mends.
         kernel = library.prepare(call, 0, variant)
         return _convert_and_sample if isinstance(kernel, str) else kernel
 
-    return Implementation(_NAME, 0, prepare=prepare, declines=_declines, name="cuda")
+    return dataclasses.replace(compiled, library=None, prepare=prepare, declines=_declines)

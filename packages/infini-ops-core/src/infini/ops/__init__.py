@@ -1,43 +1,63 @@
 """Tuned operators for PyTorch on any accelerator."""
 
-from infini.ops import tuning
+import types as _types
+
+from infini.ops import _catalog, _dispatch, declare, tuning
 from infini.ops._backends import BUILT_IN as _BUILT_IN
 from infini.ops._config import Config
 from infini.ops._dispatch import explain
-from infini.ops._dispatch import public_objects as _public_objects
 from infini.ops._errors import InfiniOpsError
 from infini.ops._integrations.accelerate import accelerate
 from infini.ops._profiling import profile
-from infini.ops.plugin._registry import REGISTRY as _REGISTRY
-from infini.ops.plugin._registry import kv_cache_layout
-
-_REGISTRY.built_in = _BUILT_IN
-_operator_objects = _public_objects()
-globals().update(_operator_objects)
+from infini.ops._registry import operators as _operators
+from infini.ops._registry.registry import REGISTRY as _REGISTRY
+from infini.ops._registry.registry import kv_cache_layout
 
 __all__ = [
     "Config",
     "InfiniOpsError",
     "accelerate",
+    "declare",
     "explain",
     "kv_cache_layout",
     "profile",
     "tuning",
 ]
-__all__.extend(_operator_objects)
+
+
+class _Declare(_types.ModuleType):
+    __call__ = staticmethod(_dispatch.declare)
+
+
+def _aten() -> _types.ModuleType:
+    from infini.ops._dispatch import aten
+
+    return aten
+
+
+def _publish_catalog() -> None:
+    for declaration in _catalog.infini_ops_operators():
+        _operators.add(declaration, is_built_in=True)
+        operator = globals()[declaration.name] = _dispatch.operator_for(declaration)
+        globals()[declaration.class_name] = _dispatch.make_class(operator)
+        __all__.extend((declaration.name, declaration.class_name))
+
+
+declare.__class__ = _Declare
+_REGISTRY.built_in = _BUILT_IN
+_operators.ON_DEMAND.append(lambda name: _aten().declaration(name))
+_publish_catalog()
 
 
 def __getattr__(name: str) -> object:
     """The rest of PyTorch. It is not in `__all__`, where it would hide builtins such as `sum`."""
-    from infini.ops._dispatch import aten
-
-    if (found := aten.find(name)) is None:
+    if "::" in name and (declaration := _REGISTRY.declaration(name)):
+        return _dispatch.operator_for(declaration)
+    if (found := _aten().find(name)) is None:
         raise AttributeError(f"module 'infini.ops' has no attribute '{name}'")
     globals()[name] = found
     return found
 
 
 def __dir__() -> list[str]:
-    from infini.ops._dispatch import aten
-
-    return list({*globals(), *aten.names()})
+    return list({*globals(), *_aten().names()})

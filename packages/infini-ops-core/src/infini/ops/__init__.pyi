@@ -1,4 +1,4 @@
-# Written by `ci/stubs.py`. Some short forms have the types of a canonical call.
+# Written by `ci/derive.py`. Some short forms have the types of a canonical call.
 # mypy: disable-error-code="overload-cannot-match"
 
 from collections.abc import Mapping
@@ -9,12 +9,13 @@ from typing_extensions import Unpack
 
 from infini.ops import tuning as tuning
 from infini.ops._config import Config as Config
+from infini.ops._dispatch.declaring import declare as declare
 from infini.ops._dispatch.explain import explain as explain
 from infini.ops._dispatch.operator_class import OperatorClass
 from infini.ops._errors import InfiniOpsError as InfiniOpsError
 from infini.ops._integrations.accelerate import accelerate as accelerate
 from infini.ops._profiling import profile as profile
-from infini.ops.plugin._registry import kv_cache_layout as kv_cache_layout
+from infini.ops._registry.registry import kv_cache_layout as kv_cache_layout
 
 class _Controls(TypedDict, total=False):
     stream: Stream | int | None
@@ -23,6 +24,43 @@ class _Controls(TypedDict, total=False):
 
 # The ATen operators, which follow the installed torch.
 def __getattr__(name: str) -> Any: ...
+def relu(input: Tensor, out: Tensor | None = None, **controls: Unpack[_Controls]) -> Tensor:
+    """Computes `max(input, 0)`."""
+
+class Relu(OperatorClass): ...
+
+def sigmoid(input: Tensor, out: Tensor | None = None, **controls: Unpack[_Controls]) -> Tensor:
+    """Computes `1 / (1 + exp(-input))`."""
+
+class Sigmoid(OperatorClass): ...
+
+def silu(input: Tensor, out: Tensor | None = None, **controls: Unpack[_Controls]) -> Tensor:
+    """Computes `input * sigmoid(input)`."""
+
+class Silu(OperatorClass): ...
+
+def gelu(
+    input: Tensor,
+    approximate: str = "none",
+    out: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> Tensor:
+    """Computes the Gaussian error linear unit, or with `approximate='tanh'` that approximation."""
+
+class Gelu(OperatorClass): ...
+
+def swiglu(
+    input: Tensor, gate: Tensor, out: Tensor | None = None, **controls: Unpack[_Controls]
+) -> Tensor:
+    """Computes `input * silu(gate)`, of one shape."""
+
+class Swiglu(OperatorClass): ...
+
+def silu_and_mul(input: Tensor, out: Tensor | None = None, **controls: Unpack[_Controls]) -> Tensor:
+    """Computes `silu(first half) * second half` of the last dimension."""
+
+class SiluAndMul(OperatorClass): ...
+
 @overload
 def add(
     input: Tensor,
@@ -81,43 +119,149 @@ def div(
 
 class Div(OperatorClass): ...
 
-def cast(
+@overload
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool | int = False,
+    scale: complex | None = None,
+    enable_gqa: bool | int = False,
+    out: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> Tensor:
+    """Computes `softmax(query @ key.mT * scale + attn_mask) @ value`."""
+
+@overload
+def scaled_dot_product_attention(
+    query: Tensor, key: Tensor, value: Tensor, out: Tensor, /, **controls: Unpack[_Controls]
+) -> Tensor: ...
+
+class ScaledDotProductAttention(OperatorClass): ...
+
+@overload
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    alibi_slopes: Tensor | None = None,
+    block_table: Tensor | None = None,
+    max_seqlen_q: int | Tensor = ...,
+    max_seqlen_k: int | Tensor = ...,
+    dropout_p: float = 0,
+    softmax_scale: complex | None = None,
+    causal: bool | int = False,
+    window_size: tuple[int, int] | list[int] | None = (-1, -1),
+    softcap: float | None = 0,
+    deterministic: bool | int = False,
+    return_attn_probs: bool | int = False,
+    out: Tensor | None = None,
+    softmax_lse: Tensor | None = None,
+    s_dmask: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> Any:
+    """Computes attention over sequences that are packed end to end, or whose keys are paged."""
+
+@overload
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
+    out: Tensor,
+    /,
+    **controls: Unpack[_Controls],
+) -> Any: ...
+
+class FlashAttnVarlenFunc(OperatorClass): ...
+
+@overload
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: Tensor | complex | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    softmax_scale: complex | None = None,
+    causal: bool | int = False,
+    window_size: tuple[int, int] | list[int] | None = (-1, -1),
+    softcap: float | None = 0,
+    rotary_interleaved: bool | int = True,
+    num_splits: int = 0,
+    return_softmax_lse: bool | int = False,
+    out: Tensor | None = None,
+    softmax_lse: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> Any:
+    """Computes attention over a dense or paged KV cache, after appending `k` and `v` to it."""
+
+@overload
+def flash_attn_with_kvcache(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor, /, **controls: Unpack[_Controls]
+) -> Any: ...
+
+class FlashAttnWithKvcache(OperatorClass): ...
+
+@overload
+def embedding(
     input: Tensor,
-    out: Tensor | None = None,
-    *,
-    dtype: dtype | None = None,
-    **controls: Unpack[_Controls],
-) -> Tensor:
-    """Computes `input` in the dtype of `out`, or in `dtype`."""
-
-class Cast(OperatorClass): ...
-
-def copy(
-    src: Tensor,
-    non_blocking: bool | int = False,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool | int = False,
+    sparse: bool | int = False,
     out: Tensor | None = None,
     **controls: Unpack[_Controls],
 ) -> Tensor:
-    """Computes `src`, broadcast and converted to `out`, which may be on another device."""
+    """Computes the rows of `weight` at the indices in `input`."""
 
-class Copy(OperatorClass): ...
-
-def fill(
-    input: Tensor, value: Tensor | complex, out: Tensor | None = None, **controls: Unpack[_Controls]
-) -> Tensor:
-    """Computes `value` in the shape and dtype of `input`."""
-
-class Fill(OperatorClass): ...
-
-def cat(
-    tensors: list[Tensor] | tuple[Tensor, ...],
-    dim: int = 0,
-    out: Tensor | None = None,
+@overload
+def embedding(
+    input: Tensor, weight: Tensor, out: Tensor, /, **controls: Unpack[_Controls]
+) -> Tensor: ...
+@overload
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None,
+    scale_grad_by_freq: bool | int,
+    sparse: bool | int,
+    out: Tensor,
+    /,
     **controls: Unpack[_Controls],
-) -> Tensor:
-    """Computes `tensors` joined along `dim`."""
+) -> Tensor: ...
 
-class Cat(OperatorClass): ...
+class Embedding(OperatorClass): ...
+
+def reshape_and_cache_flash(
+    key: Tensor,
+    value: Tensor,
+    slot_mapping: Tensor,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    kv_cache_dtype: str,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    **controls: Unpack[_Controls],
+) -> None:
+    """Computes the caches with each row of `key` and `value` in its slot, in place."""
+
+class ReshapeAndCacheFlash(OperatorClass): ...
 
 @overload
 def gemm(
@@ -131,7 +275,8 @@ def gemm(
     y: Tensor | None = None,
     **controls: Unpack[_Controls],
 ) -> Tensor:
-    """Computes `alpha * a @ b + beta * c`, also batched; with `beta=0`, `c` is not read."""
+    """Computes `alpha * a @ b + beta * c`, also batched; `None` means the default, the flags may
+    be integers, and with `beta=0`, `c` is not read."""
 
 @overload
 def gemm(a: Tensor, b: Tensor, y: Tensor, /, **controls: Unpack[_Controls]) -> Tensor: ...
@@ -204,7 +349,7 @@ def linear(
     out: Tensor | None = None,
     **controls: Unpack[_Controls],
 ) -> Tensor:
-    """Computes `input @ weight.mT + bias`."""
+    """Computes `input @ weight.mT + bias`, for a `weight` of `[N, K]` or a batch of such."""
 
 @overload
 def linear(
@@ -220,47 +365,48 @@ def linear(
 
 class Linear(OperatorClass): ...
 
-def relu(input: Tensor, out: Tensor | None = None, **controls: Unpack[_Controls]) -> Tensor:
-    """Computes `max(input, 0)`."""
-
-class Relu(OperatorClass): ...
-
-def sigmoid(input: Tensor, out: Tensor | None = None, **controls: Unpack[_Controls]) -> Tensor:
-    """Computes `1 / (1 + exp(-input))`."""
-
-class Sigmoid(OperatorClass): ...
-
-def silu(input: Tensor, out: Tensor | None = None, **controls: Unpack[_Controls]) -> Tensor:
-    """Computes `input * sigmoid(input)`."""
-
-class Silu(OperatorClass): ...
-
-def gelu(
+def cast(
     input: Tensor,
-    approximate: str = "none",
+    out: Tensor | None = None,
+    *,
+    dtype: dtype | None = None,
+    **controls: Unpack[_Controls],
+) -> Tensor:
+    """Computes `input` in the dtype of `out`, or in `dtype`."""
+
+class Cast(OperatorClass): ...
+
+def copy(
+    src: Tensor,
+    non_blocking: bool | int = False,
     out: Tensor | None = None,
     **controls: Unpack[_Controls],
 ) -> Tensor:
-    """Computes the Gaussian error linear unit, or its `tanh` approximation."""
+    """Computes `src`, broadcast and converted to `out`, which may be on another device."""
 
-class Gelu(OperatorClass): ...
+class Copy(OperatorClass): ...
 
-def swiglu(
-    input: Tensor, gate: Tensor, out: Tensor | None = None, **controls: Unpack[_Controls]
+def fill(
+    input: Tensor, value: Tensor | complex, out: Tensor | None = None, **controls: Unpack[_Controls]
 ) -> Tensor:
-    """Computes `input * silu(gate)`."""
+    """Computes `value` in the shape and dtype of `input`."""
 
-class Swiglu(OperatorClass): ...
+class Fill(OperatorClass): ...
 
-def silu_and_mul(input: Tensor, out: Tensor | None = None, **controls: Unpack[_Controls]) -> Tensor:
-    """Computes `silu(first half) * second half` of the last dimension."""
+def cat(
+    tensors: list[Tensor] | tuple[Tensor, ...],
+    dim: int = 0,
+    out: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> Tensor:
+    """Computes `tensors` joined along `dim`."""
 
-class SiluAndMul(OperatorClass): ...
+class Cat(OperatorClass): ...
 
 @overload
 def rms_norm(
     input: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     eps: complex = 1e-06,
     out: Tensor | None = None,
     **controls: Unpack[_Controls],
@@ -269,7 +415,7 @@ def rms_norm(
 
 @overload
 def rms_norm(
-    input: Tensor, weight: Tensor, out: Tensor, /, **controls: Unpack[_Controls]
+    input: Tensor, weight: Tensor | None, out: Tensor, /, **controls: Unpack[_Controls]
 ) -> Tensor: ...
 
 class RmsNorm(OperatorClass): ...
@@ -278,7 +424,7 @@ class RmsNorm(OperatorClass): ...
 def add_rms_norm(
     input: Tensor,
     residual: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     eps: complex | None = 1e-06,
     out: Tensor | None = None,
     residual_out: Tensor | None = None,
@@ -290,7 +436,7 @@ def add_rms_norm(
 def add_rms_norm(
     input: Tensor,
     residual: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     out: Tensor,
     residual_out: Tensor,
     /,
@@ -309,6 +455,51 @@ def fused_add_rms_norm(
     """Computes `input + residual` into `residual`, and its RMS norm into `input`."""
 
 class FusedAddRmsNorm(OperatorClass): ...
+
+def argmax(
+    input: Tensor,
+    dim: int | None = None,
+    keepdim: bool | int = False,
+    out: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> Tensor:
+    """Computes the index of the first maximum along `dim`, or in all of `input`, as int64."""
+
+class Argmax(OperatorClass): ...
+
+def rotary_embedding(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor | None,
+    cos_sin_cache: Tensor,
+    head_size: int,
+    is_neox: bool | int,
+    rope_dim_offset: int = 0,
+    inverse: bool | int = False,
+    **controls: Unpack[_Controls],
+) -> None:
+    """Computes the rotation of each head of `query` and `key` by its position, in place."""
+
+class RotaryEmbedding(OperatorClass): ...
+
+def top_k_top_p_sampling_from_logits(
+    logits: Tensor,
+    top_k: Tensor | complex | None,
+    top_p: Tensor | complex | None,
+    indices: Tensor | None = None,
+    filter_apply_order: str = "top_k_first",
+    deterministic: bool | int = True,
+    check_nan: bool | int = False,
+    seed: Tensor | complex | None = None,
+    offset: Tensor | complex | None = None,
+    out: Tensor | None = None,
+    *,
+    temperature: Tensor | complex | None = 1,
+    **controls: Unpack[_Controls],
+) -> Tensor:
+    """Computes a token for each row of `logits`, drawn from its `top_k` and `top_p` likeliest."""
+
+class TopKTopPSamplingFromLogits(OperatorClass): ...
 
 def softmax(
     input: Tensor,
@@ -334,192 +525,3 @@ def causal_softmax(
     """Computes the softmax of `[..., Q, K]` in which row `i` keeps columns up to `i + K - Q`."""
 
 class CausalSoftmax(OperatorClass): ...
-
-def argmax(
-    input: Tensor,
-    dim: int | None = None,
-    keepdim: bool | int = False,
-    out: Tensor | None = None,
-    **controls: Unpack[_Controls],
-) -> Tensor:
-    """Computes the index of the first maximum along `dim`, or in all of `input`."""
-
-class Argmax(OperatorClass): ...
-
-@overload
-def embedding(
-    input: Tensor,
-    weight: Tensor,
-    padding_idx: int | None = None,
-    max_norm: float | None = None,
-    norm_type: float = 2.0,
-    scale_grad_by_freq: bool | int = False,
-    sparse: bool | int = False,
-    out: Tensor | None = None,
-    **controls: Unpack[_Controls],
-) -> Tensor:
-    """Computes the rows of `weight` at the indices in `input`."""
-
-@overload
-def embedding(
-    input: Tensor, weight: Tensor, out: Tensor, /, **controls: Unpack[_Controls]
-) -> Tensor: ...
-@overload
-def embedding(
-    input: Tensor,
-    weight: Tensor,
-    padding_idx: int | None,
-    scale_grad_by_freq: bool | int,
-    sparse: bool | int,
-    out: Tensor,
-    /,
-    **controls: Unpack[_Controls],
-) -> Tensor: ...
-
-class Embedding(OperatorClass): ...
-
-def rotary_embedding(
-    positions: Tensor,
-    query: Tensor,
-    key: Tensor | None,
-    cos_sin_cache: Tensor,
-    head_size: int,
-    is_neox: bool | int,
-    rope_dim_offset: int = 0,
-    inverse: bool | int = False,
-    **controls: Unpack[_Controls],
-) -> None:
-    """Computes the rotation of each head of `query` and `key` by its position, in place."""
-
-class RotaryEmbedding(OperatorClass): ...
-
-def reshape_and_cache_flash(
-    key: Tensor,
-    value: Tensor,
-    slot_mapping: Tensor,
-    k_scale: Tensor | None,
-    v_scale: Tensor | None,
-    kv_cache_dtype: str,
-    key_cache: Tensor,
-    value_cache: Tensor,
-    **controls: Unpack[_Controls],
-) -> None:
-    """Computes the caches with each row of `key` and `value` in its slot, in place."""
-
-class ReshapeAndCacheFlash(OperatorClass): ...
-
-@overload
-def scaled_dot_product_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0,
-    is_causal: bool | int = False,
-    scale: complex | None = None,
-    enable_gqa: bool | int = False,
-    out: Tensor | None = None,
-    **controls: Unpack[_Controls],
-) -> Tensor:
-    """Computes `softmax(query @ key.mT * scale + attn_mask) @ value`."""
-
-@overload
-def scaled_dot_product_attention(
-    query: Tensor, key: Tensor, value: Tensor, out: Tensor, /, **controls: Unpack[_Controls]
-) -> Tensor: ...
-
-class ScaledDotProductAttention(OperatorClass): ...
-
-@overload
-def flash_attn_varlen_func(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    alibi_slopes: Tensor | None = None,
-    block_table: Tensor | None = None,
-    max_seqlen_q: int = ...,
-    max_seqlen_k: int = ...,
-    dropout_p: float = 0,
-    softmax_scale: complex | None = None,
-    causal: bool | int = False,
-    window_size: tuple[int, int] | list[int] = (-1, -1),
-    softcap: float = 0,
-    deterministic: bool | int = False,
-    return_attn_probs: bool | int = False,
-    out: Tensor | None = None,
-    softmax_lse: Tensor | None = None,
-    s_dmask: Tensor | None = None,
-    **controls: Unpack[_Controls],
-) -> Any:
-    """Computes attention over sequences that are packed end to end, or whose keys are paged."""
-
-@overload
-def flash_attn_varlen_func(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    out: Tensor,
-    /,
-    **controls: Unpack[_Controls],
-) -> Any: ...
-
-class FlashAttnVarlenFunc(OperatorClass): ...
-
-@overload
-def flash_attn_with_kvcache(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    k: Tensor | None = None,
-    v: Tensor | None = None,
-    rotary_cos: Tensor | None = None,
-    rotary_sin: Tensor | None = None,
-    cache_seqlens: Tensor | complex | None = None,
-    cache_batch_idx: Tensor | None = None,
-    cache_leftpad: Tensor | None = None,
-    block_table: Tensor | None = None,
-    alibi_slopes: Tensor | None = None,
-    softmax_scale: complex | None = None,
-    causal: bool | int = False,
-    window_size: tuple[int, int] | list[int] = (-1, -1),
-    softcap: float = 0,
-    rotary_interleaved: bool | int = True,
-    num_splits: int = 0,
-    return_softmax_lse: bool | int = False,
-    out: Tensor | None = None,
-    softmax_lse: Tensor | None = None,
-    **controls: Unpack[_Controls],
-) -> Any:
-    """Computes attention over a dense or paged KV cache, after appending `k` and `v` to it."""
-
-@overload
-def flash_attn_with_kvcache(
-    q: Tensor, k_cache: Tensor, v_cache: Tensor, out: Tensor, /, **controls: Unpack[_Controls]
-) -> Any: ...
-
-class FlashAttnWithKvcache(OperatorClass): ...
-
-def top_k_top_p_sampling_from_logits(
-    logits: Tensor,
-    top_k: Tensor | complex,
-    top_p: Tensor | complex,
-    indices: Tensor | None = None,
-    filter_apply_order: str = "top_k_first",
-    deterministic: bool | int = True,
-    check_nan: bool | int = False,
-    seed: Tensor | complex | None = None,
-    offset: Tensor | complex | None = None,
-    out: Tensor | None = None,
-    *,
-    temperature: Tensor | complex = 1,
-    **controls: Unpack[_Controls],
-) -> Tensor:
-    """Computes a token for each row of `logits`, drawn from its `top_k` and `top_p` likeliest."""
-
-class TopKTopPSamplingFromLogits(OperatorClass): ...

@@ -106,6 +106,13 @@ def bytes_from_start(tensor: Tensor) -> int | None:
         return None
 
 
+def owns_its_storage(tensor: Tensor) -> bool:
+    """No other tensor has its memory. The storage object that is made to ask is the second user."""
+    count = getattr(_C, "_storage_Use_Count", None)
+    storage = tensor.untyped_storage()
+    return count is not None and bool(storage.resizable() and count(storage._cdata) == 2)
+
+
 def _increment_takes_tuple() -> bool:
     try:
         increment_version(())
@@ -139,18 +146,19 @@ def cpu_precision() -> str:
 has_amx = bool(getattr(torch.cpu, "_is_amx_tile_supported", bool)())
 
 
-class _DtypeCodes(dict[torch.dtype, tuple[int, int]]):
-    """DLPack's type code and bit count."""
+class _DtypeCodes(dict[torch.dtype, tuple[int, int, int]]):
+    """DLPack's type code, bit count and lanes."""
 
-    def __missing__(self, dtype: torch.dtype) -> tuple[int, int]:
+    def __missing__(self, dtype: torch.dtype) -> tuple[int, int, int]:
         name = str(dtype).removeprefix("torch.")
         families = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
         eight_bit_floats = {"e4m3fn": 10, "e4m3fnuz": 11, "e5m2": 12, "e5m2fnuz": 13, "e8m0fnu": 14}
-        if name.startswith("float8_"):
-            code = eight_bit_floats[name.removeprefix("float8_")]
+        if name == "float4_e2m1fn_x2":
+            self[dtype] = (17, 4, 2)
+        elif name.startswith("float8_"):
+            self[dtype] = (eight_bit_floats[name.removeprefix("float8_")], 8, 1)
         else:
-            code = families[name.rstrip("0123456789")]
-        self[dtype] = (code, dtype.itemsize * 8)
+            self[dtype] = (families[name.rstrip("0123456789")], dtype.itemsize * 8, 1)
         return self[dtype]
 
 

@@ -10,17 +10,17 @@ from pathlib import Path
 
 import torch
 
-from infini.ops import _settings
-from infini.ops.plugin import Backend, Implementation, Library, Runtime, TritonRuntime, hookimpl
+from infini.ops.plugin import (
+    Backend,
+    Implementation,
+    Library,
+    Runtime,
+    TritonRuntime,
+    hookimpl,
+    triton,
+)
 
 _BUILDS = ("portable", "avx2", "avx512")
-KERNELS = (
-    *("add", "sub", "mul", "div", "cast", "copy", "fill", "cat", "linear"),
-    *("relu", "sigmoid", "silu", "gelu", "swiglu", "silu_and_mul"),
-    *("rms_norm", "add_rms_norm", "fused_add_rms_norm"),
-    *("softmax", "scaled_softmax", "causal_softmax"),
-    *("embedding", "rotary_embedding", "reshape_and_cache_flash", "flash_attn_with_kvcache"),
-)
 
 
 def usable_libraries() -> list[Path]:
@@ -50,7 +50,7 @@ class _CpuRuntime(Runtime):
         return kibibytes is None or int(kibibytes.split()[0]) * 1024 >= size
 
     def triton(self, device: torch.device) -> TritonRuntime | None:
-        return TritonRuntime() if _settings.triton_interprets() else None
+        return TritonRuntime() if triton.interprets() else None
 
 
 @hookimpl
@@ -67,9 +67,4 @@ def infini_ops_backend() -> Backend:
 
 @hookimpl
 def infini_ops_implementations() -> list[Implementation]:
-    library = Library(str(usable_libraries()[-1]))
-    return [
-        Implementation(name, 0, library=library, name="vector", schema_version=version)
-        for name in KERNELS
-        for version in [2 if name in ("rms_norm", "add_rms_norm") else 1]
-    ]
+    return Library(str(usable_libraries()[-1])).implementations("vector")

@@ -13,13 +13,13 @@ from infini.ops._bench.devices import choose_platform
 from infini.ops._bench.files.workload import RecordedCall
 from infini.ops._bench.model import Model
 from infini.ops._bench.model_cases import deployment_cases
-from infini.ops._bench.workloads import Case
+from infini.ops._bench.workloads import bound, case_label
 from infini.ops._config import Config
-from infini.ops._operators import DECLARATIONS
-from infini.ops._operators.binding import bind
-from infini.ops._operators.declaration import Declaration
-from infini.ops.plugin._call import Call
-from infini.ops.plugin._platform import Platform
+from infini.ops._registry.operators import DECLARATIONS
+from infini.ops._registry.platform import Platform
+from infini.ops.declare._binding import bind
+from infini.ops.declare._call import Call
+from infini.ops.declare._declaration import Case, Declaration
 from infini.ops.tuning._manager import tune_ahead
 
 _PRECISIONS = {"": "highest", "tf32": "high", "bf16": "medium"}
@@ -39,15 +39,13 @@ def _tune_case(case: Case, platform: Platform) -> bool:
     tensors = [
         torch.empty(shape, dtype=case.dtype, device=platform.device) for shape in case.shapes
     ]
-    declaration = DECLARATIONS[case.operator]
-    values = bind(declaration, case.arrange(*tensors), case.options)
-    return _tune(declaration, values, Config(), platform)
+    return _tune(DECLARATIONS[case.operator], bound(case, tensors), Config(), platform)
 
 
 def model_jobs(model: Model, max_tokens: int, device: str | None) -> list[Job]:
     platform = choose_platform(device)
     return [
-        Job(case.label, functools.partial(_tune_case, case, platform))
+        Job(case_label(case), functools.partial(_tune_case, case, platform))
         for case in deployment_cases(model, max_tokens, platform.kv_cache_layout)
     ]
 

@@ -9,7 +9,7 @@ import torch
 
 from infini.ops._bench.job import Tensors
 from infini.ops._bench.timing import sample
-from infini.ops.plugin._platform import Platform
+from infini.ops._registry.platform import Platform
 
 _SIDES = (256, 512, 1024, 2048, 4096)
 _LONG_SECONDS = 0.01

@@ -7,8 +7,8 @@ import importlib
 import torch
 
 from infini.ops._errors import ArgumentValueError, describe
-from infini.ops.plugin._platform import Platform
-from infini.ops.plugin._registry import REGISTRY
+from infini.ops._registry.platform import Platform
+from infini.ops._registry.registry import REGISTRY
 
 # Slot 8 serves these without their wheels, so case files may name them without those too.
 _DEVICE_TYPES = {

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from infini.ops._operators.sizes import span_bytes
-from infini.ops.tuning._operands import random_values
+from infini.ops._cases.values import random_values
+from infini.ops.declare._sizes import span_bytes
 
 # Larger tensors repeat this many values. A prime, so that no row repeats another soon.
 _PERIOD = 65537

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import platform as host
 from collections.abc import Callable
@@ -9,24 +10,22 @@ from typing import Any
 
 import torch
 
-import infini.ops as ops
 from infini.ops._bench import ceilings
 from infini.ops._bench.devices import choose_platform
-from infini.ops._bench.eager import eager_call
 from infini.ops._bench.job import CaseError, Code, Job, Tensors
 from infini.ops._bench.results import Result, SlotResult
 from infini.ops._bench.timing import time_in_turn
 from infini.ops._bench.verdict import Judge
-from infini.ops._bench.work import work_of
 from infini.ops._bench.workloads import spell
 from infini.ops._config import Config
-from infini.ops._errors import InfiniOpsError, describe
-from infini.ops._operators import DECLARATIONS
-from infini.ops._operators.accuracy import PRODUCTS
-from infini.ops._operators.sizes import span_bytes
-from infini.ops.plugin._call import Call
-from infini.ops.plugin._platform import Platform
-from infini.ops.plugin._slot import Slot
+from infini.ops._dispatch import explain, operator_for
+from infini.ops._errors import InfiniOpsError, UnsupportedError, describe
+from infini.ops._registry.platform import Platform
+from infini.ops._registry.registry import REGISTRY
+from infini.ops._registry.slot import Slot
+from infini.ops.declare._call import Call
+from infini.ops.declare._declaration import Work
+from infini.ops.declare._sizes import span_bytes, stored_bytes
 from infini.ops.tuning._verification import is_out_of_memory
 
 Announce = Callable[[str], None]
@@ -59,15 +58,41 @@ def _platform_of(job: Job) -> Platform:
         raise CaseError(Code.UNAVAILABLE, str(error)) from None
 
 
+def work_of(call: Call) -> Work:
+    """Unless it says otherwise, each tensor moves once, and twice if it is changed in place."""
+    declaration = call.declaration
+    if declaration.work:
+        return declaration.work(call)
+    tensors = declaration.tensors(call.arguments)
+    moved = sum(stored_bytes(tensor) * (1 + parameter.mutated) for parameter, tensor in tensors)
+    return Work(declaration.flops(*call.arguments), moved)
+
+
+def eager_call(call: Call) -> Callable[[], Any] | None:
+    """Runs it once. `None` if torch has no such call, or refuses these arguments."""
+    try:
+        if (eager := call.declaration.eager and call.declaration.eager(call)) is None:
+            return None
+        run = functools.partial(eager, *call.arguments)
+        run()
+    except (RuntimeError, TypeError, ValueError, IndexError, ZeroDivisionError):
+        return None
+    return run
+
+
 def _checked_call(job: Job, platform: Platform) -> Call:
     """Refuses a case that is invalid or too large before it allocates."""
-    declaration, device = DECLARATIONS[job.operator], platform.device
+    declaration, device = REGISTRY.declaration(job.operator), platform.device
+    assert declaration is not None
     assert job.values is not None
+    planned = []
     try:
+        with contextlib.suppress(UnsupportedError):  # Its outputs are known only from real tensors.
+            planned = declaration.tensors(job.values(Tensors(torch.device("meta"))))
         # Each tensor and its fp32 copy; for those written, also the reference and the comparison.
         size = sum(
             span_bytes(tensor) + tensor.numel() * (24 if p.is_output or p.mutated else 4)
-            for p, tensor in declaration.tensors(job.values(Tensors(torch.device("meta"))))
+            for p, tensor in planned
         )
         if not platform.runtime.has_memory(device, size):
             raise CaseError(
@@ -101,17 +126,18 @@ class _Run:
         except (ValueError, IndexError, TypeError, NotImplementedError, OverflowError) as error:
             message = f"`{job.operator}` cannot take these values: {error}; correct the case"
             raise CaseError(Code.BAD_CASE, message) from None
+        self._operator = operator_for(call.declaration)
         self._runs: dict[int, Callable[[], object]] = {}
 
     def _bound(self, function: Callable[..., Any], **controls: Any) -> Callable[[], Any]:
-        arguments, last = self._call.arguments, self._call._declaration.canonical[-1]
-        if last.keyword_only:
-            arguments, controls = arguments[:-1], {last.name: arguments[-1], **controls}
-        return functools.partial(function, *arguments, **controls)
+        given = list(zip(self._call.declaration.canonical, self._call.arguments, strict=True))
+        keywords = {parameter.name: value for parameter, value in given if parameter.keyword_only}
+        arguments = [value for parameter, value in given if not parameter.keyword_only]
+        return functools.partial(function, *arguments, **keywords, **controls)
 
     def _check(self, entry: SlotResult, **controls: Any) -> None:
         self._announce(f"running slot {entry.index} (`{entry.backend}`)")
-        run = self._runs[entry.index] = self._bound(getattr(ops, self._job.operator), **controls)
+        run = self._runs[entry.index] = self._bound(self._operator, **controls)
         try:
             entry.message, entry.relative_error = self._judge.check(run)
         except Exception as error:
@@ -166,8 +192,7 @@ class _Run:
             return entry
         self._announce("tuning")
         self._judge.reset()
-        operator = getattr(ops, self._job.operator)
-        choice = self._bound(functools.partial(ops.explain, operator))()
+        choice = self._bound(functools.partial(explain, self._operator))()
         entry = entries[choice.implementation_index]
         entry.variant = choice.variant
         self._check(entry)
@@ -188,6 +213,6 @@ class _Run:
             entry.latency_ms, entry.noise = timing.seconds * 1e3, timing.noise
         details.torch_latency_ms = timings[-1].seconds * 1e3 if eager else None
         details.ceiling_bytes_per_second = ceilings.bytes_per_second(platform)
-        if self._call._declaration.accuracy in PRODUCTS:
-            dtype = self._call._results[0].dtype
+        if self._call.declaration.accuracy.is_product and details.flops:
+            dtype = self._call.results[0].dtype
             details.ceiling_flops_per_second = ceilings.flops_per_second(platform, dtype)

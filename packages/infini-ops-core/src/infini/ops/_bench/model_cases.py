@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from infini.ops._bench.model import Model
-from infini.ops._bench.workloads import Case
-from infini.ops._operators.sizes import bucket
-from infini.ops.plugin._kv_cache import KVCacheLayout
-from infini.ops.plugin._registry import kv_cache_layout
+from infini.ops._registry.kv_cache import KVCacheLayout
+from infini.ops._registry.registry import kv_cache_layout
+from infini.ops.declare._declaration import Case
+from infini.ops.declare._sizes import bucket
 
 _MAX_SEQUENCES = 256  # Logits and decoding are needed for one token of each.
 

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from infini.ops.plugin._platform import Platform
+from infini.ops._registry.platform import Platform
 
 _ROUNDS = 7
 _FEW_ROUNDS = 3

@@ -1,18 +1,17 @@
-"""Cases that are written in Python, and the built-in ones."""
+"""Cases as calls, and as words."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
-from infini.ops._bench.devices import choose_platform
-from infini.ops._bench.job import Job, Tensors
-from infini.ops._operators import DECLARATIONS
-from infini.ops._operators.binding import bind
-from infini.ops._operators.checking import check
+from infini.ops._bench.job import Tensors
+from infini.ops._registry.operators import DECLARATIONS
+from infini.ops.declare._binding import bind
+from infini.ops.declare._checking import check
+from infini.ops.declare._declaration import Case, Declaration
 from infini.ops.tuning._signature import dtype_name
 
 Shape = tuple[int, ...]
@@ -20,29 +19,28 @@ Shape = tuple[int, ...]
 _SHORT_NAMES = {torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 
 
-@dataclass(frozen=True)
-class Case:
-    operator: str
-    dtype: torch.dtype
-    shapes: tuple[Shape, ...]  # Of the leading tensor arguments.
-    options: Mapping[str, Any] = field(default_factory=dict)
-    role: str = ""
-    arrange: Callable[..., tuple[Any, ...]] = lambda *tensors: tensors
+def completed(declaration: Declaration, values: list[Any], device: torch.device) -> list[Any]:
+    """With contiguous outputs for those that are omitted."""
+    results = check(declaration, values)[1]
+    for position, result in zip(declaration.outputs(values), results, strict=True):
+        if values[position] is None:
+            values[position] = torch.empty(result.shape, dtype=result.dtype, device=device)
+    return values
 
-    @property
-    def label(self) -> str:
-        return label_of(self.operator, self.dtype, self.shapes, self.role)
 
-    def values(self, tensors: Tensors) -> list[Any]:
-        """Of every parameter, with contiguous outputs."""
-        declaration = DECLARATIONS[self.operator]
-        given = self.arrange(*(tensors.random(shape, self.dtype) for shape in self.shapes))
-        values = bind(declaration, given, self.options)
-        for position, result in zip(
-            declaration.outputs(values), check(declaration, values)[1], strict=True
-        ):
-            values[position] = torch.empty(result.shape, dtype=result.dtype, device=tensors.device)
-        return values
+def bound(case: Case, tensors: Sequence[torch.Tensor]) -> list[Any]:
+    given = case.arrange(*tensors) if case.arrange else tensors
+    return bind(DECLARATIONS[case.operator], given, case.options)
+
+
+def values_of(case: Case, tensors: Tensors) -> list[Any]:
+    """Of every parameter."""
+    values = bound(case, [tensors.random(shape, case.dtype) for shape in case.shapes])
+    return completed(DECLARATIONS[case.operator], values, tensors.device)
+
+
+def case_label(case: Case) -> str:
+    return label_of(case.operator, case.dtype, case.shapes, case.role)
 
 
 def label_of(operator: str, dtype: torch.dtype, shapes: Iterable[Shape], role: str = "") -> str:
@@ -61,41 +59,3 @@ def spell(values: Iterable[Any], separator: str = " ") -> str:
         return spell(value, "+") if isinstance(value, list | tuple) else repr(value)
 
     return separator.join(map(word, values))
-
-
-def jobs_of(cases_for: Callable[[torch.device], list[Case]], device: str | None) -> list[Job]:
-    chosen = choose_platform(device).device
-    return [
-        Job(
-            case.label,
-            {"run_id": case.label, "config": {"operator": case.operator, "device": str(chosen)}},
-            operator=case.operator,
-            values=case.values,
-            device=str(chosen),
-        )
-        for case in cases_for(chosen)
-    ]
-
-
-def built_in_cases(device: torch.device) -> list[Case]:
-    on_cpu = device.type == "cpu"
-    dtype = torch.float32 if on_cpu else torch.bfloat16
-    rows, side = (256, 512) if on_cpu else (8192, 4096)
-    row, block, square = (1, 4096), (rows, 4096), (side, side)
-    return [
-        Case("add", dtype, (row, row)),
-        Case("add", dtype, (block, block)),
-        Case("add", dtype, (block, row)),
-        Case("mul", dtype, (block, block)),
-        Case("div", dtype, (block, block)),
-        Case("cast", dtype, (block,), {"dtype": torch.bfloat16 if on_cpu else torch.float32}),
-        Case("copy", dtype, (block,), role="transposing", arrange=lambda x: (x.T,)),
-        Case("fill", dtype, (block,), {"value": 1.5}),
-        Case("cat", dtype, (block, block), {"dim": 1}, arrange=lambda *parts: (parts,)),
-        Case("rms_norm", dtype, (row, (4096,))),
-        Case("rms_norm", dtype, (block, (4096,))),
-        Case("silu_and_mul", dtype, (block,)),
-        Case("linear", dtype, ((1, side), square, (side,))),
-        Case("mm", dtype, (square, square)),
-        Case("bmm", dtype, ((8, 128, 64), (8, 64, 128))),
-    ]

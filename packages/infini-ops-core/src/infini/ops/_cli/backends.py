@@ -9,9 +9,9 @@ import typer
 from rich.table import Table
 
 from infini.ops._cli.output import backends_aside, console
+from infini.ops._registry.plugin import Plugin
+from infini.ops._registry.registry import REGISTRY
 from infini.ops._text import printable
-from infini.ops.plugin._plugin import Plugin
-from infini.ops.plugin._registry import REGISTRY
 
 
 def _status(plugin: Plugin) -> dict[str, Any]:
@@ -23,11 +23,9 @@ def _status(plugin: Plugin) -> dict[str, Any]:
     if backend and not reason:
         platforms = REGISTRY.platforms_for(plugin)
         if platform := next((p for p in platforms if backend in p.backends), None):
-            refused = platform.refusals[backend.name]
-            for operator, filled in platform.slots.items():
-                for slot in filled.values():
-                    if slot.backend is backend:
-                        slots.setdefault(slot.index, []).append(operator)
+            refused = platform.refusals(backend)
+            for slot in platform.slots_of(backend):
+                slots.setdefault(slot.index, []).append(slot.implementation.operator)
         else:
             absences = (plugin.why_absent(p.device, p.runtime) for p in platforms)
             reason = plugin.failure or next(
@@ -36,11 +34,12 @@ def _status(plugin: Plugin) -> dict[str, Any]:
     return {
         "name": plugin.name,
         "version": plugin.version,
-        "device": device_type or ("any" if backend else None),
+        "device": device_type or ("any" if backend or plugin.operators else None),
         "available": reason is None,
         "reason": reason,
         "slots": {str(index): slots[index] for index in sorted(slots)},
         "refused": refused,
+        "declares": [declaration.name for declaration in plugin.operators],
         "hardware_tested": bool(backend and backend.hardware_tested),
         "notes": plugin.notes(),
     }
@@ -61,6 +60,7 @@ def list_backends(
     table.add_column("Operators per slot, or reason", overflow="fold")
     for status in statuses:
         details = [f"{index}: {', '.join(names)}" for index, names in status["slots"].items()]
+        details += [f"declares {', '.join(status['declares'])}"] * bool(status["declares"])
         details += [f"refused {line}" for line in status["refused"]]
         details = [status["reason"]] if status["reason"] else details or ["none"]
         details += status["notes"]

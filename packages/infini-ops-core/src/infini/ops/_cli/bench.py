@@ -16,16 +16,15 @@ from rich.table import Table
 
 from infini.ops import _settings
 from infini.ops._bench.compare import Baseline
+from infini.ops._bench.declared import declared_jobs
 from infini.ops._bench.files.reader import read_jobs
 from infini.ops._bench.isolation import Workload, run_jobs
 from infini.ops._bench.job import Code
 from infini.ops._bench.model import read_model
-from infini.ops._bench.model_cases import model_cases
 from infini.ops._bench.reports import rows
 from infini.ops._bench.reports.page import render_page
 from infini.ops._bench.reports.spreadsheet import render_csv
 from infini.ops._bench.results import Result
-from infini.ops._bench.workloads import built_in_cases, jobs_of
 from infini.ops._cli.output import console, errors_as_messages, progress, say
 from infini.ops._errors import ArgumentValueError
 
@@ -36,6 +35,7 @@ ModelOption = typer.Option(
     help="Take the shapes from this Hugging Face config.json, or its folder."
 )
 DeviceOption = typer.Option(help="A torch device or a platform. Default: the best one present.")
+OperatorOption = typer.Option(help="Only this operator or family. It may be repeated.")
 _CASES = typer.Argument(help="InfiniBench case files, or folders of them.", show_default=False)
 _DEVICE = typer.Option(help="A torch device or a platform. Default: each case's, or the best one.")
 _OUTPUT = typer.Option(help=f"Write a result file per case here. For files: ./{_DEFAULT_OUTPUT}")
@@ -56,12 +56,13 @@ def bench(
     html: Annotated[Path | None, _HTML] = None,
     compare: Annotated[Path | None, _COMPARE] = None,
     timeout: Annotated[int, _TIMEOUT] = 600,
+    operator: Annotated[list[str] | None, OperatorOption] = None,
 ) -> None:
     """Check and time every slot beside torch."""
     with errors_as_messages():
         _settings.validate()
         output = output or (_DEFAULT_OUTPUT if cases else None)
-        workload = _workload(cases, model, device, output)
+        workload = _workload(cases, model, device, output, operator or [])
         baseline = Baseline(compare) if compare else None
         printed = as_json + [csv, html].count(_STDOUT)
         _prepare_destinations(output, [path for path in (csv, html) if path], printed)
@@ -92,14 +93,19 @@ def bench(
 
 
 def _workload(
-    cases: list[Path] | None, model: Path | None, device: str | None, output: Path | None
+    cases: list[Path] | None,
+    model: Path | None,
+    device: str | None,
+    output: Path | None,
+    operators: list[str],
 ) -> Workload:
     if cases and model:
         raise ArgumentValueError("give case files or `--model`, not both")
+    if cases and operators:
+        raise ArgumentValueError("give case files or `--operator`, not both")
     if cases and output:
         return functools.partial(list, read_jobs(cases, device, output))
-    cases_for = functools.partial(model_cases, read_model(model)) if model else built_in_cases
-    return functools.partial(jobs_of, cases_for, device)
+    return functools.partial(declared_jobs, operators, read_model(model) if model else None, device)
 
 
 @contextlib.contextmanager

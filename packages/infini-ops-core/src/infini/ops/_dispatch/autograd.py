@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from infini.ops import _torch_probes
 from infini.ops._errors import UnsupportedError
-from infini.ops._operators.declaration import Declaration, Gradient, Parameter
+from infini.ops.declare._declaration import Declaration, Gradient, Kind, Parameter
+from infini.ops.declare._inference import map_tensors
 
 
 def needs_gradient(declaration: Declaration, values: Sequence[Any], allocates: bool) -> bool:
@@ -31,8 +33,10 @@ def needs_gradient(declaration: Declaration, values: Sequence[Any], allocates: b
 def _require_differentiable(
     declaration: Declaration, parameter: Parameter, tensor: Tensor, allocates: bool
 ) -> None:
-    if not (declaration.gradients or declaration.recorded):
+    if not (declaration.gradients or declaration.recorded or declaration.differentiates_reference):
         when, remedy = "", "call it under `torch.no_grad()`, or detach the tensor"
+    elif declaration.gradients and parameter.name not in declaration.gradients and allocates:
+        when, remedy = " in this argument", "detach it"
     elif not allocates:
         when, remedy = " with an output given", "omit that, or call it under `torch.no_grad()`"
     elif torch._C._functorch.is_gradtrackingtensor(tensor):
@@ -73,15 +77,17 @@ class InfiniOps(torch.autograd.Function):
         outputs = result if isinstance(result, tuple) else (result,)
         for position, output in zip(declaration.outputs(values), outputs, strict=True):
             arguments[position] = output
-        ctx.inputs, kept = [], set[str]()
+        ctx.inputs, kept, items = [], set[str](), dict[str, int]()
         for parameter, tensor in declaration.tensors(values):
             gradient = declaration.gradients[parameter.name] if tensor.requires_grad else None
-            ctx.inputs.append((gradient, tensor.is_complex()))
+            item = items[parameter.name] = items.get(parameter.name, -1) + 1
+            is_listed = parameter.kind is Kind.TENSORS
+            ctx.inputs.append((gradient, tensor.is_complex(), item if is_listed else None))
             kept.update(gradient.reads if gradient else ())
         positions = sorted(declaration.positions[name] for name in kept)
         ctx.kept = [position for position in positions if isinstance(arguments[position], Tensor)]
         ctx.save_for_backward(*(arguments[position] for position in ctx.kept))
-        ctx.arguments, ctx.takes_list = _outline(arguments), isinstance(values[0], list)
+        ctx.arguments = _outline(arguments)
         return result
 
     @staticmethod
@@ -91,20 +97,69 @@ class InfiniOps(torch.autograd.Function):
             arguments[position] = tensor
         computed: dict[Gradient, Any] = {}
         results: list[Tensor | None] = []
-        for index, (gradient, is_complex) in enumerate(ctx.inputs):
+        for gradient, is_complex, item in ctx.inputs:
             if gradient is None:
                 results.append(None)
                 continue
             if gradient not in computed:
                 computed[gradient] = gradient.formula(grads if grads[1:] else grads[0], *arguments)
-            result = computed[gradient][index] if ctx.takes_list else computed[gradient]
+            result = computed[gradient] if item is None else computed[gradient][item]
             results.append(result.real if result.is_complex() and not is_complex else result)
         return None, *results
+
+
+class InfiniOpsRerun(torch.autograd.Function):
+    """Keeps the inputs, and differentiates the reference on them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, call: tuple[Declaration, Sequence[Any], Callable[[], Any]], *inputs: Tensor
+    ) -> Any:
+        declaration, values, run = call
+        result = run()
+        outputs = result if isinstance(result, tuple) else (result,)
+        ctx.declaration = declaration
+        ctx.values = map_tensors(lambda tensor: _Outline(tensor.shape), values)
+        ctx.results = [(output.shape, output.dtype, output.device) for output in outputs]
+        ctx.save_for_backward(*inputs)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        declaration, is_twice = ctx.declaration, torch.is_grad_enabled()
+        with torch.enable_grad(), _torch_probes.without_autocast():
+            # A view of each, since one tensor may be given twice.
+            inputs = [tensor.view_as(tensor) for tensor in ctx.saved_tensors]
+            arguments = _filled(ctx.values[: len(declaration.canonical)], iter(inputs))
+            outputs = zip(declaration.outputs(ctx.values), ctx.results, strict=False)
+            for position, (shape, dtype, device) in outputs:
+                arguments[position] = torch.empty(shape, dtype=dtype, device=device)
+            results = declaration.reference(*arguments)
+            pairs = [(r, g.to(r.dtype)) for r, g in zip(results, grads) if r.requires_grad]  # noqa: B905
+        wanted = [tensor for tensor in inputs if tensor.requires_grad]
+        if not pairs:
+            return (None,) * (1 + len(inputs))
+        results, given = zip(*pairs, strict=True)
+        found = iter(
+            torch.autograd.grad(results, wanted, given, create_graph=is_twice, allow_unused=True)
+        )
+        return None, *(next(found) if tensor.requires_grad else None for tensor in inputs)
+
+
+def _filled(values: Sequence[Any], tensors: Iterator[Tensor]) -> list[Any]:
+    def fill(value: Any) -> Any:
+        if isinstance(value, _Outline):
+            return next(tensors)
+        return tuple(map(fill, value)) if isinstance(value, tuple) else value
+
+    return list(map(fill, values))
 
 
 def record(declaration: Declaration, values: Sequence[Any], run: Callable[[], Any]) -> Any:
     """`run` makes the call below autograd."""
     inputs = [tensor for _, tensor in declaration.tensors(values)]
     # `Function.apply` would hand it to `vmap` again, which has already split the batch.
-    base: Any = super(torch.autograd.Function, InfiniOps)
+    base: Any = super(
+        torch.autograd.Function, InfiniOps if declaration.gradients else InfiniOpsRerun
+    )
     return base.apply((declaration, values, run), *inputs)

@@ -8,8 +8,8 @@ from typing import Any
 
 from infini.ops._dispatch.selection import prepare, select
 from infini.ops._interrupts import interruptible
-from infini.ops.plugin._registry import REGISTRY
-from infini.ops.plugin._slot import TORCH_SLOT
+from infini.ops._registry.registry import REGISTRY
+from infini.ops._registry.slot import TORCH_SLOT
 from infini.ops.tuning._entry import Entry, Outcome
 from infini.ops.tuning._manager import resolve
 from infini.ops.tuning._queries import describe_call
@@ -32,11 +32,13 @@ def explain(operator: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     """Selects as `operator(*args, **kwargs)` would, tuning if need be. Writes to no argument."""
     from infini.ops._dispatch.aten.operator import AtenOperator  # Not loaded at import.
 
-    if isinstance(only_torchs := getattr(operator, "_operator", operator), AtenOperator):
-        is_pinned = only_torchs._check(args, kwargs).implementation_index is not None
-        return Explanation(
-            TORCH_SLOT, "torch", "", "pinned" if is_pinned else "default", {}, {}, ""
-        )
+    aten = getattr(operator, "_operator", operator)
+    if isinstance(aten, AtenOperator) and not aten._with_slots(args, kwargs):
+        config = aten._check(args, kwargs)
+        slot = aten._unplanned_slot(*aten._bind(args, kwargs), config)
+        index, backend = (slot.index, slot.backend.name) if slot else (TORCH_SLOT, "torch")
+        source = "pinned" if config.implementation_index == index else "default"
+        return Explanation(index, backend, "", source, {}, {}, "")
     call, config = describe_call(operator, args, kwargs)
     platform = REGISTRY.platform(call.device)
     declined: dict[int, str] = {}

@@ -11,10 +11,10 @@ from infini.ops import _settings
 from infini.ops._dispatch.selection import Selection
 from infini.ops._errors import InfiniOpsError
 from infini.ops._native import Plan, layout_class
-from infini.ops._operators.checking import allocate
-from infini.ops.plugin._call import Call, Guard
-from infini.ops.plugin._runtime import Placement
-from infini.ops.plugin._slot import Slot
+from infini.ops._registry.runtime import Placement
+from infini.ops._registry.slot import Slot
+from infini.ops.declare._call import Call, Guard
+from infini.ops.declare._checking import allocate
 
 
 @dataclass
@@ -68,12 +68,12 @@ class Family:
                 return self._plan(values)
             with self._placement.on(stream):
                 return self._plan(values)
-        except InfiniOpsError:
+        except (InfiniOpsError, TypeError, ValueError, IndexError, RuntimeError):
             return None
 
     def _plan(self, values: tuple[Any, ...]) -> Plan | None:
         model = self._call
-        declaration = model._declaration
+        declaration = model.declaration
         results = declaration.infer(*values)
         arguments = values[: len(declaration.canonical)]
         for index, position in enumerate(model._returned):
@@ -106,7 +106,7 @@ class Family:
 
 def _bucket_of(call: Call) -> tuple[object, ...]:
     """The part of the tuning signature that varies within a family."""
-    bucket: tuple[object, ...] = tuple(call._declaration.sizes(*call.arguments).items())
+    bucket: tuple[object, ...] = tuple(call.declaration.sizes(*call.arguments).items())
     for position in call._omitted:
         bucket += (layout_class(call.arguments[position]),)
     return bucket

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,41 +14,63 @@ from infini.ops import _native, _torch_probes
 from infini.ops._config import Config, resolve_config
 from infini.ops._dispatch.planning import on_stream, planner
 from infini.ops._dispatch.torch_library import as_returned, call_through_torch
-from infini.ops._operators.autocast import autocast
-from infini.ops._operators.binding import (
+from infini.ops._registry.platform import Platform
+from infini.ops.declare._autocast import autocast
+from infini.ops.declare._binding import (
     CONTROLS,
     SYMBOLIC_TYPES,
     Source,
     bind,
     locate,
 )
-from infini.ops._operators.checking import check, check_memory, check_storage, require_own_pages
-from infini.ops._operators.declaration import Declaration
-from infini.ops.plugin._platform import Platform
+from infini.ops.declare._checking import (
+    check,
+    check_memory,
+    check_storage,
+    device_of,
+    require_own_pages,
+)
+from infini.ops.declare._declaration import Declaration
+
+
+def _declared_in(module: str, name: str) -> Any:
+    importlib.import_module(module)
+    return getattr(sys.modules["infini.ops"], name)
 
 
 class Operator(_native.Operator):
+    _home: str | None = None
+
     def __init__(self, declaration: Declaration) -> None:
         self._declaration = declaration
         self.__name__ = self.__qualname__ = declaration.name
         self.__module__ = "infini.ops"
-        self.__doc__ = f"{declaration.usage}\n\nComputes {declaration.summary}."
+        text = f"{declaration.usage}\n\nComputes {declaration.summary}. {declaration.details}"
+        self.__doc__ = text.rstrip()
+
+    def _take_place_of(self, function: Any) -> None:
+        """Pickling then imports the module that declares it."""
+        module, name = getattr(function, "__module__", None), getattr(function, "__name__", "")
+        if module in sys.modules and name == getattr(function, "__qualname__", None):
+            self._home = module
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """What `torch.compile` traces. An eager call enters C instead."""
         return call_through_torch(self._declaration, bind(self._declaration, args, kwargs), kwargs)
 
     def __repr__(self) -> str:
-        return f"<operator infini.ops.{self.__name__}>"
+        return f"<operator {'' if '::' in self.__name__ else 'infini.ops.'}{self.__name__}>"
 
-    def __reduce__(self) -> str:
-        return self.__name__
+    def __reduce__(self) -> Any:
+        if self._home is None:
+            return self.__name__
+        return _declared_in, (self._home, self.__name__)
 
     @property
     def __signature__(self) -> inspect.Signature:
         kinds = inspect.Parameter
         parameters, missing = [], kinds.empty
-        for p in self._declaration.parameters:
+        for p in sorted(self._declaration.parameters, key=lambda p: p.keyword_only):
             kind = kinds.KEYWORD_ONLY if p.keyword_only else kinds.POSITIONAL_OR_KEYWORD
             parameters.append(kinds(p.name, kind, default=missing if p.is_required else p.default))
             if not p.is_required:
@@ -79,7 +103,8 @@ class Operator(_native.Operator):
 
     def _autocast(self, values: tuple[Any, ...], stream: Any) -> list[Any] | None:
         """`None` diverts the call, whose conversions must run on its stream."""
-        if stream is not None and _torch_probes.autocast_dtype(values[0].device.type):
+        device = self._declaration.tensors(values)[0][1].device
+        if stream is not None and _torch_probes.autocast_dtype(device.type):
             return None
         return autocast(self._declaration, values)
 
@@ -101,7 +126,8 @@ class Operator(_native.Operator):
         controls = {**kwargs, "stream": None}
         stream, device = kwargs.get("stream"), None
         if stream is not None:  # Before autocast, the dtypes may not pass the check.
-            device = values[0].device if declaration.autocast else check(declaration, values)[0]
+            device = device_of(declaration, values) if declaration.autocast else None
+            device = device or check(declaration, values)[0]
         if device is None or device.type == "meta":
             result = call_through_torch(declaration, values, controls)
         else:

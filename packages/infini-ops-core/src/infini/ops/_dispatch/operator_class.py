@@ -7,10 +7,10 @@ from typing import Any, ClassVar, Protocol
 
 import torch
 
-from infini.ops._operators.binding import CONTROLS
-from infini.ops._operators.declaration import class_name_of
-from infini.ops.plugin._platform import Platform
-from infini.ops.plugin._registry import REGISTRY
+from infini.ops._registry.platform import Platform
+from infini.ops._registry.registry import REGISTRY
+from infini.ops.declare._binding import CONTROLS
+from infini.ops.declare._declaration import class_name_of
 
 
 class _AnyOperator(Protocol):

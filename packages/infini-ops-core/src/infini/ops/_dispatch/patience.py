@@ -12,7 +12,7 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 
-from infini.ops.plugin._call import Call, Guard
+from infini.ops.declare._call import Call, Guard
 from infini.ops.tuning._entry import Outcome
 from infini.ops.tuning._race import MARGIN
 
@@ -31,7 +31,7 @@ def with_stalls_counted(
     for outcome in ranking[1:] if usual else ():
         seconds, stall = outcome.seconds, outcome.shape_seconds
         if usual and stall and seconds is not None and seconds < usual * (1 - MARGIN):
-            layouts = [(t.shape, t.stride()) for _, t in call._declaration.tensors(call.arguments)]
+            layouts = [(t.shape, t.stride()) for _, t in call.declaration.tensors(call.arguments)]
             calls = math.ceil(min(stall / (usual - seconds), 1e18))
             remaining = _countdown((call.operator, call.device, outcome, *layouts), calls)
             if operator.length_hint(remaining):

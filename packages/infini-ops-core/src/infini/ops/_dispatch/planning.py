@@ -15,10 +15,10 @@ from infini.ops._dispatch.selection import select
 from infini.ops._errors import InfiniOpsError
 from infini.ops._interrupts import interruptible
 from infini.ops._native import Plan
-from infini.ops._operators.binding import checked_items
-from infini.ops._operators.declaration import Declaration
+from infini.ops._registry.registry import REGISTRY
+from infini.ops.declare._binding import checked_items
+from infini.ops.declare._declaration import Declaration
 from infini.ops.plugin import Call
-from infini.ops.plugin._registry import REGISTRY
 from infini.ops.tuning._manager import misses
 
 _untraced: Callable[..., Plan] | None = None

@@ -11,12 +11,12 @@ import torch
 from infini.ops._config import Config
 from infini.ops._dispatch.patience import with_stalls_counted
 from infini.ops._errors import ExecutionError, UnsupportedError
+from infini.ops._registry.platform import Platform
+from infini.ops._registry.runtime import Placement
+from infini.ops._registry.search import Search
+from infini.ops._registry.slot import TORCH_SLOT, Candidate, Slot
 from infini.ops._text import printable
-from infini.ops.plugin._call import Call, Guard
-from infini.ops.plugin._platform import Platform
-from infini.ops.plugin._runtime import Placement
-from infini.ops.plugin._search import Search
-from infini.ops.plugin._slot import TORCH_SLOT, Candidate, Slot
+from infini.ops.declare._call import Call, Guard
 from infini.ops.tuning import _manager
 from infini.ops.tuning._entry import Entry, Key, Outcome
 

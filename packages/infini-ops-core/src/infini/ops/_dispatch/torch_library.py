@@ -19,10 +19,11 @@ from infini.ops._config import Config, resolve_config
 from infini.ops._dispatch import written_views
 from infini.ops._dispatch.autograd import needs_gradient, record
 from infini.ops._errors import ArgumentValueError, UnsupportedError
-from infini.ops._operators.autocast import autocast
-from infini.ops._operators.checking import allocate, check, check_memory, check_storage
-from infini.ops._operators.declaration import Declaration, Kind, Parameter
-from infini.ops.plugin._slot import TORCH_SLOT
+from infini.ops._registry.registry import REGISTRY
+from infini.ops._registry.slot import TORCH_SLOT
+from infini.ops.declare._autocast import autocast
+from infini.ops.declare._checking import allocate, check, check_memory, check_storage, device_of
+from infini.ops.declare._declaration import Declaration, Kind, Parameter
 
 _LIBRARY = torch.library.Library("infini", "DEF")  # type: ignore[no-untyped-call,unused-ignore]
 written_views.define(_LIBRARY)
@@ -38,6 +39,7 @@ _TYPES = {
     Kind.INTEGER: "int",
     Kind.COUNT: "SymInt",
     Kind.PAIR: "int[2]",
+    Kind.INTEGERS: "SymInt[]",
     Kind.FLAG: "bool",
     Kind.TEXT: "str",
     Kind.DTYPE: "ScalarType",
@@ -101,7 +103,9 @@ def call_through_torch(
         changed["implementation_index"] = config.implementation_index
     if config.strict:
         changed["strict"] = True
-    made = getattr(getattr(torch.ops.infini, name), overload)(*arguments, **changed)
+    made = getattr(getattr(torch.ops.infini, declaration.torch_name), overload)(
+        *arguments, **changed
+    )
     if takes_outputs:
         return as_returned(outputs)
     made = made if isinstance(made, tuple) else (made,)
@@ -115,6 +119,30 @@ def _run_below_torch(operator: Any, values: tuple[Any, ...], controls: Mapping[s
     return _native.call_below_torch(operator, values, Config(**controls) if controls else None)
 
 
+def _has_rivals(
+    declaration: Declaration, values: Sequence[Any], controls: Mapping[str, Any]
+) -> bool:
+    """Whether the forward pass could run in another slot than 8."""
+    device, pin = device_of(declaration, values), controls.get("implementation_index")
+    if pin is not None or device.type == "meta":
+        return pin not in (None, TORCH_SLOT)
+    return REGISTRY.platform(device).is_offered(declaration.name)
+
+
+def _new_results(declaration: Declaration, values: Sequence[Any]) -> list[torch.Tensor]:
+    """The reference's, as a call returns them: in their own dtypes, and none an input's view."""
+    check_storage(declaration, values)
+    device, results = check(declaration, values)
+    arguments = list(values[: len(declaration.canonical)])
+    for position, result in zip(declaration.outputs(values), results, strict=True):
+        arguments[position] = allocate(result, device)
+    inputs = [tensor for _, tensor in declaration.tensors(values)]
+    return [
+        made.to(result.dtype, copy=made._is_view() or any(made is t for t in inputs)).contiguous()
+        for made, result in zip(declaration.reference(*arguments), results, strict=True)
+    ]
+
+
 class _Overload:
     def __init__(
         self, declaration: Declaration, operator: _native.Operator, prefix: str, takes_outputs: bool
@@ -124,15 +152,17 @@ class _Overload:
         self._parameters = [p for p in declaration.parameters if takes_outputs or not p.is_output]
         self._returns = len(declaration.parameters) - len(self._parameters)
         self._splits_operands = _lone_operand(declaration) < 0
+        self._is_ours = "::" not in declaration.name  # Others' defaults may have no spelling there.
 
     def register(self) -> None:
-        name = self._declaration.name + ("" if self._name == "default" else f".{self._name}")
-        arguments, has_default = list[str](), True
+        name = self._declaration.torch_name + ("" if self._name == "default" else f".{self._name}")
+        arguments, has_default = list[str](), self._is_ours
         for parameter in reversed(self._parameters):  # No default may precede a required one.
             has_default &= not (
                 parameter.is_required or parameter.kind in (Kind.OUTPUT, Kind.OPERAND)
             )
-            default = list(parameter.default) if parameter.kind is Kind.PAIR else parameter.default
+            default = parameter.default
+            default = list(default) if isinstance(default, tuple) else default
             arguments.insert(
                 0, self._argument(parameter) + (f"={default!r}" if has_default else "")
             )
@@ -140,7 +170,10 @@ class _Overload:
         library: Any = _LIBRARY
         library.define(f"{name}({', '.join(arguments)}, {_CONTROLS}) -> ({returns})")
         library.impl(name, self._run, "CompositeExplicitAutograd")
-        library.impl(name, self._infer, "Meta")
+        if self._is_ours or not hasattr(torch.library, "register_fake"):
+            library.impl(name, self._infer, "Meta")
+        else:  # Its `infer` may run torch's operators, which then need the fake mode.
+            torch.library.register_fake(f"infini::{name}", self._infer, lib=library)
         library.impl(name, self._differentiate, "Autograd")
         if "!" in "".join(arguments) and _HAS_DISPATCH_RULES:
             from torch._subclasses.functional_tensor import FunctionalTensorMode
@@ -207,13 +240,15 @@ class _Overload:
             return self._padded(made)
 
     def _call_again(self, args: Sequence[Any], controls: Mapping[str, Any]) -> Any:
-        overload = getattr(getattr(torch.ops.infini, self._declaration.name), self._name)
+        overload = getattr(getattr(torch.ops.infini, self._declaration.torch_name), self._name)
         return overload(*args, **controls)
 
     def _autocast(self, *args: Any, **controls: Any) -> Any:
-        cast = autocast(self._declaration, self._values(args))
-        with _torch_probes.without_autocast():  # No output comes before an input.
-            return self._call_again(cast[: len(args)], controls)
+        values = self._values(args)
+        cast = autocast(self._declaration, values)
+        converted = {id(old): new for old, new in zip(values, cast, strict=True)}
+        with _torch_probes.without_autocast():
+            return self._call_again([converted.get(id(value), value) for value in args], controls)
 
     def _differentiate(self, *args: Any, **controls: Any) -> Any:
         declaration, values = self._declaration, self._values(args)
@@ -224,6 +259,9 @@ class _Overload:
 
         if not needs_gradient(declaration, values, allocates=self._returns > 0):
             return run()
+        if declaration.differentiates_reference and not _has_rivals(declaration, values, controls):
+            with _torch_probes.without_autocast():
+                return self._padded(_new_results(declaration, values))
         if declaration.recorded is None:
             return record(declaration, values, run)
         if controls.get("strict") and controls.get("implementation_index") not in (

@@ -7,8 +7,8 @@ import string
 from pathlib import Path
 
 from infini.ops._errors import ArgumentValueError
+from infini.ops._registry.registry import REGISTRY
 from infini.ops.plugin import get_include
-from infini.ops.plugin._registry import REGISTRY
 
 # Device types whose runtime is CUDA's under their own name.
 GPU_COMPILERS = {"cuda": "nvcc -x cu -Xcompiler=-fPIC", "musa": "mcc -x musa -fPIC -lmusart"}
@@ -51,6 +51,7 @@ def write_package(name: str, device_type: str, parent: Path) -> Path:
         for path, source in templates.items()
     }
     files["csrc/infini_ops_abi.h"] = Path(get_include(), "infini_ops_abi.h").read_text()
+    files["csrc/operands.h"] = Path(get_include(), "infini_ops/operands.h").read_text()
     folder = parent / f"infini-ops-{name}"
     try:
         folder.mkdir(parents=True)

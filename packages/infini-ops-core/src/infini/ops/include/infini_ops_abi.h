@@ -40,6 +40,14 @@ enum {
   INFINI_OPS_BFLOAT = 4,
   INFINI_OPS_COMPLEX = 5,
   INFINI_OPS_BOOL = 6,
+  INFINI_OPS_FLOAT8_E4M3FN = 10,
+  INFINI_OPS_FLOAT8_E4M3FNUZ = 11,
+  INFINI_OPS_FLOAT8_E5M2 = 12,
+  INFINI_OPS_FLOAT8_E5M2FNUZ = 13,
+  INFINI_OPS_FLOAT8_E8M0FNU = 14,
+  // 4 bits and 2 lanes: shapes and strides count bytes, as torch's do. The
+  // first value is in the low bits.
+  INFINI_OPS_FLOAT4_E2M1FN = 17,
 };
 
 typedef struct InfiniOpsDtype {
@@ -67,7 +75,8 @@ enum {
   INFINI_OPS_VALUE_INTEGER = 3,      // Booleans are 0 or 1.
   INFINI_OPS_VALUE_REAL = 4,
   INFINI_OPS_VALUE_STRING = 5,
-  INFINI_OPS_VALUE_PAIR = 6,  // Two integers, each clamped to 32 bits.
+  INFINI_OPS_VALUE_PAIR = 6,          // Two integers, each clamped to 32 bits.
+  INFINI_OPS_VALUE_INTEGER_LIST = 7,  // `count` of them, at `integers`.
 };
 
 typedef struct InfiniOpsValue {
@@ -79,8 +88,15 @@ typedef struct InfiniOpsValue {
     double real;
     const char* string;
     int32_t pair[2];
+    const int64_t* integers;
   } as;
 } InfiniOpsValue;
+
+// A number such as `eps` comes as an integer if the caller wrote one.
+static inline double infini_ops_number(const InfiniOpsValue* value) {
+  return value->kind == INFINI_OPS_VALUE_REAL ? value->as.real
+                                              : (double)value->as.integer;
+}
 
 enum {
   INFINI_OPS_ALLOW_TF32 = 1,
@@ -91,7 +107,8 @@ enum {
 typedef struct InfiniOpsCall {
   uint32_t size;
   uint32_t version;
-  const InfiniOpsValue* values;  // The operator's parameters, in order.
+  // The operator's parameters, in order. `infini_ops/operands.h` names them.
+  const InfiniOpsValue* values;
   int32_t count;
   int32_t device_id;  // May differ from the thread's current device.
   uint32_t flags;
@@ -130,6 +147,13 @@ typedef struct InfiniOpsProgram {
   char* message;
 } InfiniOpsProgram;
 
+// A slot that a library fills.
+typedef struct InfiniOpsEntry {
+  const char* operator_name;
+  int32_t index;
+  int32_t schema_version;  // Of the parameters that its kernel knows, from 1.
+} InfiniOpsEntry;
+
 typedef struct InfiniOpsLibrary {
   uint32_t size;
   uint32_t version;
@@ -153,6 +177,9 @@ typedef struct InfiniOpsLibrary {
   // `grid` has three sizes, and `parameters` points to each parameter's value.
   int32_t (*launch_program)(void* handle, const uint32_t* grid,
                             void** parameters, const InfiniOpsCall* call);
+
+  // Its entry at that position from 0, or null past the last. May be null.
+  const InfiniOpsEntry* (*list_entries)(int32_t position);
 } InfiniOpsLibrary;
 
 INFINI_OPS_EXPORT const InfiniOpsLibrary* infini_ops_library(void);

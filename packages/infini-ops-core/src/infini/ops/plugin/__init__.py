@@ -1,23 +1,39 @@
 """What a backend imports."""
 
-from infini.ops._native import Library, Program
-from infini.ops.plugin._call import Call
-from infini.ops.plugin._hooks import hookimpl
-from infini.ops.plugin._kv_cache import KVCacheLayout
-from infini.ops.plugin._records import Backend, Implementation
-from infini.ops.plugin._registry import register
-from infini.ops.plugin._runtime import Runtime
-from infini.ops.plugin._triton_runtime import TritonBinary, TritonRuntime
+from infini.ops._native import ALIGNMENT, Program, misalignment
+from infini.ops._registry import operators as _operators
+from infini.ops._registry.hooks import hookimpl
+from infini.ops._registry.kv_cache import KVCacheLayout
+from infini.ops._registry.records import Backend, Implementation, Library
+from infini.ops._registry.registry import register
+from infini.ops._registry.runtime import Runtime
+from infini.ops._registry.triton_runtime import TritonBinary, TritonRuntime
+from infini.ops.declare import Call
 
 
 def get_include() -> str:
-    """The folder that holds `infini_ops_abi.h`."""
+    """The folder that holds `infini_ops_abi.h`, and the rest under `infini_ops/`."""
     from pathlib import Path
 
     return str(Path(__file__).parent.parent / "include")
 
 
+def operand_header(*operators: object) -> str:
+    """The text of a C and C++ header that names the operands of these operators, or names."""
+    from infini.ops._errors import ArgumentValueError
+    from infini.ops.declare import _header
+
+    declarations = []
+    for operator in operators:
+        found = _operators.find(operator) if isinstance(operator, str) else operator
+        if (declaration := _operators.declaration_of(found)) is None:
+            raise ArgumentValueError(f"{operator!r} is neither an operator nor the name of one")
+        declarations.append(declaration)
+    return _header.operand_header(declarations)
+
+
 __all__ = [
+    "ALIGNMENT",
     "Backend",
     "Call",
     "Implementation",
@@ -29,5 +45,7 @@ __all__ = [
     "TritonRuntime",
     "get_include",
     "hookimpl",
+    "misalignment",
+    "operand_header",
     "register",
 ]

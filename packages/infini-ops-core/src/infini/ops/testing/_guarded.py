@@ -34,6 +34,9 @@ class Guarded:
     """Asks of the device's torch only a copy each way and a view."""
 
     def __init__(self, values: torch.Tensor, layout: Layout, device: torch.device) -> None:
+        self._dtype = values.dtype
+        if values.is_floating_point() and values.itemsize == 1:  # Torch has few kernels for these.
+            values = _bytes(values)
         order = sorted(range(values.dim()), key=lambda dim: (values.stride(dim), -dim))
         strides, stride = [0] * values.dim(), layout.step
         for position, dim in enumerate(order[::-1] if layout.is_reversed else order):
@@ -45,6 +48,8 @@ class Guarded:
         self._before.as_strided(*self._geometry).copy_(values)
         self.buffer = self._before.to(device, copy=True)
         self.tensor = self.buffer.as_strided(*self._geometry)
+        if values.dtype is not self._dtype:
+            self.tensor = self.tensor.view(self._dtype)
 
     def read(self, is_written: bool) -> tuple[torch.Tensor, bool]:
         """Its values on the host, and whether all that must not change is as it was."""
@@ -52,4 +57,4 @@ class Guarded:
         values = after.as_strided(*self._geometry).clone()
         if is_written:
             after.as_strided(*self._geometry).copy_(self._before.as_strided(*self._geometry))
-        return values, torch.equal(_bytes(after), _bytes(self._before))
+        return values.view(self._dtype), torch.equal(_bytes(after), _bytes(self._before))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,31 +10,18 @@ import torch
 from infini.ops._bench.job import Tensors
 from infini.ops._bench.model import Model
 from infini.ops._bench.model_cases import layer_cases
+from infini.ops._bench.workloads import values_of
+from infini.ops._cases.operands import as_type, distinct_elements, retyped
+from infini.ops._cases.values import sampled_calls
 from infini.ops._errors import InfiniOpsError
-from infini.ops._operators.binding import bind
-from infini.ops._operators.checking import check
-from infini.ops._operators.declaration import Declaration
-from infini.ops.plugin._kv_cache import KVCacheLayout
-from infini.ops.tuning._operands import distinct_elements, random_values
-
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-OTHER_DTYPES = (
-    *(torch.float64, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
-)
+from infini.ops._registry.kv_cache import KVCacheLayout
+from infini.ops._registry.slot import Slot
+from infini.ops.declare._call import Call
+from infini.ops.declare._checking import check
+from infini.ops.declare._declaration import Declaration
+from infini.ops.declare._dtypes import FLOATS
 
 Values = list[Any]  # Of every parameter.
-
-
-def _declared(declaration: Declaration, dtype: torch.dtype) -> Iterator[Values]:
-    generator = torch.Generator().manual_seed(0)
-
-    def make(*shape: int) -> torch.Tensor:
-        return random_values(math.prod(shape), dtype, generator).view(shape)
-
-    for keywords in declaration.samples(make):
-        # Torch refuses to scale unsigned integers by a negative number.
-        if dtype is not torch.uint8 or min(keywords.get(n) or 0 for n in ("alpha", "beta")) >= 0:
-            yield bind(declaration, (), keywords)
 
 
 def _of_a_decoder(
@@ -46,7 +32,7 @@ def _of_a_decoder(
     for tokens in (1, 5):
         for case in layer_cases(model, tokens, 2 * layout.block_size + 3, layout):
             if case.operator == declaration.name:
-                values = case.values(tensors)
+                values = values_of(case, tensors)
                 for name, valid in declaration.valid_values(tensors.generator, *values).items():
                     if torch.is_tensor(target := values[declaration.positions[name]]):
                         view, filling = distinct_elements(target, valid)
@@ -68,19 +54,32 @@ def _is_valid(declaration: Declaration, values: Values) -> bool:
     return True
 
 
-def samples(declaration: Declaration, dtype: torch.dtype, layout: KVCacheLayout) -> list[Values]:
+def samples(
+    slot: Slot, declaration: Declaration, dtype: torch.dtype, layout: KVCacheLayout
+) -> list[Values]:
     """None, if the operator does not take the dtype."""
-    found = list(_declared(declaration, dtype))
-    if dtype in FLOATS:
+    found = sampled_calls(declaration, dtype)
+    if slot.implementation.samples:
+        found += sampled_calls(declaration, dtype, slot.implementation.samples)
+    if dtype is declaration.dtypes[0]:  # Those must be valid.
+        for values in found if declaration.writable else ():
+            check(declaration, values)
+    if dtype in FLOATS and declaration.writable:
         found += _of_a_decoder(declaration, dtype, layout)
         found += [_emptied(declaration, values) for values in found[:2]]
-    return [values for values in found if _is_valid(declaration, values)]
+    return [v for v in found if not declaration.writable or _is_valid(declaration, v)]
 
 
-def with_other_numbers(declaration: Declaration, values: Values) -> Iterator[Values]:
-    """Calls that share this one's plan, and differ in a number such as `alpha`."""
-    for position, parameter in enumerate(declaration.canonical):
+def with_other_numbers(call: Call, values: Values) -> Iterator[tuple[str, Values]]:
+    """Calls that differ from this one in a number such as `alpha`, and how."""
+    for position, parameter in enumerate(call.declaration.canonical):
         if type(number := values[position]) in (int, float):
             for trial in parameter.trials:
-                if type(number)(trial) != number:
-                    yield [*values[:position], type(number)(trial), *values[position + 1 :]]
+                if trial is not None and (other := as_type(type(number), trial)) != number:
+                    yield "plan reused", [*values[:position], other, *values[position + 1 :]]
+    for arguments in retyped(call):
+        varied = [
+            n if type(n) in (int, float) else v for n, v in zip(arguments, values, strict=False)
+        ]
+        if _is_valid(call.declaration, varied := varied + values[len(varied) :]):
+            yield "another type of number", varied

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from infini.ops.plugin._call import Call
-from infini.ops.plugin._platform import Platform
-from infini.ops.plugin._search import Search
-from infini.ops.plugin._slot import Candidate, Slot
+from infini.ops._registry.platform import Platform
+from infini.ops._registry.search import Search
+from infini.ops._registry.slot import Candidate, Slot
+from infini.ops.declare._call import Call
 from infini.ops.tuning._entry import Outcome
 
 # Seconds that a first call may spend in `prepare`, which is where kernels are compiled.

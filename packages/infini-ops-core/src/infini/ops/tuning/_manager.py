@@ -8,25 +8,27 @@ import itertools
 import os
 import threading
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
 from infini.ops import _native, _settings
-from infini.ops._errors import ArgumentValueError, InfiniOpsError
+from infini.ops._errors import ArgumentValueError, describe
 from infini.ops._interrupts import interruptible, raise_if_interrupted
 from infini.ops._profiling import named_range
-from infini.ops.plugin._call import Call, Guard
-from infini.ops.plugin._platform import Platform
-from infini.ops.plugin._slot import TORCH_SLOT, Slot
+from infini.ops._registry.platform import Platform
+from infini.ops._registry.slot import TORCH_SLOT, Slot
+from infini.ops._text import printable
+from infini.ops.declare._call import Call, Guard
 from infini.ops.tuning._candidates import name_of
 from infini.ops.tuning._entry import Entry, Key, Outcome
 from infini.ops.tuning._sampler import Runs
 from infini.ops.tuning._signature import signature
 from infini.ops.tuning._store import current_store, flush_all
 from infini.ops.tuning._tuner import MEMORY_BUDGET, measurable, memory_needed, tune
-from infini.ops.tuning._verification import is_out_of_memory
+from infini.ops.tuning._verification import NoKernelError, is_out_of_memory
 from infini.ops.tuning._workload import record_call
 
 _UNCONTESTED_WORK = 1 << 25
@@ -100,12 +102,30 @@ def key_of(call: Call, platform: Platform) -> Key:
     return Key(platform.environment, call.operator, signature(call))
 
 
+def stored(key: Key, platform: Platform) -> Entry | None:
+    """It may be from where other backends were installed, if none of ours for it was missing."""
+    store = current_store()
+    if entry := store.get(key):
+        return entry
+    others = [known for known in store.environments() if known != key.environment]
+    if not others:
+        return None
+    ignored = platform.bystanders(key.operator)
+    needed = {fact for fact in key.environment if fact[0] not in ignored}
+    entries = (
+        store.get(key._replace(environment=known))
+        for known in others
+        if needed <= set(known) and all(n.startswith("backend.") for n, _ in set(known) - needed)
+    )
+    return max(filter(None, entries), key=lambda entry: entry.recorded, default=None)
+
+
 def resolve(
     outcomes: Sequence[Outcome], call: Call, platform: Platform
 ) -> Iterator[tuple[Slot, Outcome]]:
     """Pairs each outcome whose implementation is installed with its slot."""
     for outcome in outcomes:
-        if slot := platform.slots_by_name.get((call.operator, *outcome[:2])):
+        if slot := platform.named(call.operator, outcome.backend, outcome.implementation):
             yield slot, outcome
 
 
@@ -118,8 +138,8 @@ def consult(call: Call, platform: Platform, may_measure: bool) -> Answer:
     # A stored choice rests on timings too, which differ from run to run.
     if active_mode == "off" or call.deterministic:
         return Answer()
-    key, store = key_of(call, platform), current_store()
-    answer = Answer(store.get(key))
+    key = key_of(call, platform)
+    answer = Answer(stored(key, platform))
     if call._on_cpu and _is_contested(call, platform):
         answer.guards.append((torch.get_num_threads, torch.get_num_threads()))
     is_frozen = active_mode == "frozen"
@@ -130,22 +150,26 @@ def consult(call: Call, platform: Platform, may_measure: bool) -> Answer:
     answer.missed = key
     if is_frozen or not may_measure or memory_needed(model, platform) > MEMORY_BUDGET:
         return answer
+    _settings.tuning_warmup(), _settings.tuning_repeat()  # A bad one is the caller's error.
     try:
         answer.entry, answer.is_fresh = _measure(model, platform, key)
         _memory_failures.pop(key, None)
-    except InfiniOpsError:
-        raise  # A bad setting.
+    except NoKernelError:
+        pass  # The call will say so.
     except Exception as error:
-        # If memory is not the cause, torch has no kernel for it, and the call will say so.
+        raise_if_interrupted()
         if is_out_of_memory(error):
             answer.guards.append(_retry_later(key))
+        elif key not in misses and not platform.search(call):
+            text = f"`{call.operator}` cannot be tuned for {key.signature}: {describe(error)}"
+            warnings.warn(printable(f"{text}; it runs unmeasured"), RuntimeWarning, stacklevel=2)
     return answer
 
 
 def tune_ahead(call: Call, platform: Platform) -> bool:
     """Times every variant, in any mode and within free memory. False if that was done before."""
     key, store = key_of(call, platform), current_store()
-    if call._is_empty or _is_complete(store.get(key), platform):
+    if call._is_empty or _is_complete(stored(key, platform), platform):
         return False
     if _is_worth_measuring(call, platform):
         model = measurable(call)

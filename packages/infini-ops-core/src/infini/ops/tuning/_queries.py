@@ -8,18 +8,17 @@ from typing import Any
 
 import torch
 
-from infini.ops import _native
 from infini.ops._config import Config, checked_index, resolve_config
 from infini.ops._errors import ArgumentTypeError, ArgumentValueError
 from infini.ops._interrupts import interruptible
-from infini.ops._operators.autocast import autocast
-from infini.ops._operators.binding import bind
-from infini.ops._operators.checking import check_storage
-from infini.ops.plugin._call import Call
-from infini.ops.plugin._registry import REGISTRY
+from infini.ops._registry.registry import REGISTRY
+from infini.ops.declare._autocast import autocast
+from infini.ops.declare._binding import bind
+from infini.ops.declare._call import Call
+from infini.ops.declare._checking import check_storage
 from infini.ops.tuning._candidates import name_of
 from infini.ops.tuning._entry import Entry
-from infini.ops.tuning._manager import key_of, resolve
+from infini.ops.tuning._manager import key_of, resolve, stored
 from infini.ops.tuning._store import current_store
 
 
@@ -27,7 +26,10 @@ def describe_call(
     operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Call, Config]:
     """`operator` is an operator, its class, or an object of that class."""
-    declaration = getattr(getattr(operator, "_operator", operator), "_declaration", None)
+    operator = getattr(operator, "_operator", operator)
+    if hasattr(operator, "_with_slots") and (planned := operator._with_slots(args, kwargs)):
+        (operator, kwargs), args = planned, ()
+    declaration = getattr(operator, "_declaration", None)
     if declaration is None:
         raise ArgumentTypeError(
             "expected an operator such as `infini.ops.add`, with slots to choose from, "
@@ -52,7 +54,7 @@ def lookup(operator: Any, /, *args: Any, **kwargs: Any) -> int | None:
     """The slot stored for `operator(*args, **kwargs)`, or `None`. Never measures."""
     call, _ = describe_call(operator, args, kwargs)
     platform = REGISTRY.platform(call.device)
-    entry = current_store().get(key_of(call, platform))
+    entry = stored(key_of(call, platform), platform)
     ranking = entry.ranking if entry else ()
     return next((slot.index for slot, _ in resolve(ranking, call, platform)), None)
 
@@ -64,7 +66,7 @@ def record(operator: Any, /, *args: Any, implementation_index: int, **kwargs: An
     platform = REGISTRY.platform(call.device)
     chosen = name_of(platform.slot(call.operator, checked_index(implementation_index)))
     key, store = key_of(call, platform), current_store()
-    old = store.get(key) or Entry(0, ())
+    old = stored(key, platform) or Entry(0, ())
     # With no stall on record, nothing overtakes the choice later.
     ranking = [outcome._replace(shape_seconds=None) for outcome in old.ranking]
     leaders = [outcome for outcome in ranking if outcome[:2] == chosen[:2]] or [chosen]
@@ -76,4 +78,4 @@ def record(operator: Any, /, *args: Any, implementation_index: int, **kwargs: An
             tuple(outcome for outcome in old.rejected if outcome[:3] != leaders[0][:3]),
         ),
     )
-    _native.drop_plans(getattr(operator, "_operator", operator))
+    getattr(operator, "_operator", operator)._clear_cache()

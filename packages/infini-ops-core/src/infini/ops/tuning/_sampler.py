@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from infini.ops._errors import describe
 from infini.ops._native import Plan
-from infini.ops.plugin._platform import Platform
-from infini.ops.plugin._search import Search
+from infini.ops._registry.platform import Platform
+from infini.ops._registry.search import Search
 from infini.ops.tuning._verification import is_out_of_memory
 
 _WARMUP = 2

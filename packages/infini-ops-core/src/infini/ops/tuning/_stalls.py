@@ -9,14 +9,14 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
+from infini.ops._cases.operands import copies_values, with_valid_values
 from infini.ops._errors import InfiniOpsError
-from infini.ops._operators.checking import check
-from infini.ops._operators.sizes import span_bytes
-from infini.ops.plugin._call import Call
-from infini.ops.plugin._platform import Platform
-from infini.ops.plugin._slot import Candidate
+from infini.ops._registry.platform import Platform
+from infini.ops._registry.slot import Candidate
+from infini.ops.declare._call import Call
+from infini.ops.declare._checking import check
+from infini.ops.declare._sizes import span_bytes
 from infini.ops.tuning._entry import Outcome
-from infini.ops.tuning._operands import with_valid_values
 from infini.ops.tuning._signature import signature
 
 # A shorter wait is noise, or is made up for within a few calls.
@@ -48,7 +48,7 @@ def _resized(call: Call, size: int, place: int | None, by: int) -> Call:
         dims = [d for d in range(-value.dim(), 0) if value.shape[d] == size and place in (None, d)]
         return _shortened(value, dims, by) if dims else value
 
-    declaration = call._declaration
+    declaration = call.declaration
     arguments = tuple(
         value if parameter.is_weight else shorten(value)
         for parameter, value in zip(declaration.canonical, call.arguments, strict=True)
@@ -60,7 +60,7 @@ def _resized(call: Call, size: int, place: int | None, by: int) -> Call:
 def _varying_size(call: Call) -> tuple[int, int | None] | None:
     """The first size that varies at run time, and where it lies."""
     places: dict[tuple[int, int], None] = {}
-    for parameter, tensor in call._declaration.tensors(call.arguments):
+    for parameter, tensor in call.declaration.tensors(call.arguments):
         dims = () if parameter.is_weight else range(parameter.is_paged - tensor.dim(), 0)
         sizes = [(tensor.shape[dim], dim) for dim in dims if tensor.shape[dim] > 2]
         places |= dict.fromkeys(sorted(sizes, key=lambda pair: -pair[0]))
@@ -75,13 +75,15 @@ def _varying_size(call: Call) -> tuple[int, int | None] | None:
 
 def _new_shapes(call: Call) -> Iterator[Call]:
     """Shorter calls on its tensors that no tuning has run: candidates may share what they build."""
+    if any(copies_values(call, *pair) for pair in call.declaration.tensors(call.arguments)):
+        return
     size, place = _varying_size(call) or (1, None)
     for by in range(size):
         try:
             other = _resized(call, size, place, by) if by else call
         except InfiniOpsError:
             continue
-        tensors = call._declaration.tensors(other.arguments)
+        tensors = call.declaration.tensors(other.arguments)
         key = hash((call.operator, *((t.shape, t.dtype, t.device) for _, t in tensors)))
         if key not in _tried:
             _tried.add(key)

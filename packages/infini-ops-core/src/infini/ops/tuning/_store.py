@@ -10,7 +10,7 @@ from pathlib import Path
 from infini.ops import _settings
 from infini.ops._text import printable
 from infini.ops.tuning import _file
-from infini.ops.tuning._entry import Entries, Entry, Key
+from infini.ops.tuning._entry import Entries, Entry, Environment, Key
 from infini.ops.tuning._format import DamagedError, FormatError
 
 WRITE_DELAY = 2.0
@@ -22,6 +22,7 @@ class Store:
         self.path = path
         self._entries: Entries | None = None
         self._pending: Entries = {}
+        self._environments: set[Environment] | None = None
         self._has_warned = False
         self.reset_threading()
 
@@ -47,6 +48,13 @@ class Store:
     def get(self, key: Key) -> Entry | None:
         return (self._entries or self._loaded()).get(key)
 
+    def environments(self) -> list[Environment]:
+        with self._lock:
+            if self._environments is None:
+                # Most keys share the very tuple, whose hash is slow.
+                self._environments = set({id(key[0]): key[0] for key in self._loaded()}.values())
+            return list(self._environments)
+
     @property
     def has_pending(self) -> bool:
         return bool(self._pending)
@@ -58,6 +66,8 @@ class Store:
     def put(self, key: Key, entry: Entry) -> None:
         with self._lock:
             self._loaded()[key] = self._pending[key] = entry
+            if self._environments is not None:
+                self._environments.add(key.environment)
             if threading.main_thread().is_alive() and self._start_writer():
                 return
         self.flush()  # The interpreter is exiting.
@@ -106,7 +116,7 @@ class Store:
                     if self._pending.get(key) is entry:
                         del self._pending[key]
                 # Learns what other processes measured, but keeps every choice made here.
-                self._entries = written | self._loaded()
+                self._entries, self._environments = written | self._loaded(), None
             return True
 
     def _notify(self, message: str) -> None:

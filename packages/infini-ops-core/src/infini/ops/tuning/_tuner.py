@@ -8,14 +8,15 @@ import time
 import torch
 
 from infini.ops import _torch_probes
-from infini.ops._operators.sizes import span_bytes
-from infini.ops.plugin._call import Call
-from infini.ops.plugin._platform import Platform
-from infini.ops.plugin._slot import TORCH_SLOT
+from infini.ops._cases.operands import Operands, compacted, copies_values, with_cold_weights
+from infini.ops._registry.platform import Platform
+from infini.ops._registry.slot import TORCH_SLOT
+from infini.ops.declare._call import Call
+from infini.ops.declare._declaration import Parameter
+from infini.ops.declare._sizes import span_bytes
 from infini.ops.tuning import _replay
 from infini.ops.tuning._candidates import name_of, offered, requested
 from infini.ops.tuning._entry import Entry
-from infini.ops.tuning._operands import Operands, compacted, with_cold_weights
 from infini.ops.tuning._race import race
 from infini.ops.tuning._sampler import Runs, Sampler
 from infini.ops.tuning._stalls import find_stalls
@@ -29,7 +30,7 @@ _MIN_COLD_BYTES = 1 << 20
 
 def _weight_copies(call: Call, platform: Platform) -> tuple[int, int]:
     """How many copies of the weights overflow the cache, and the bytes in each."""
-    tensors = call._declaration.tensors(call.arguments)
+    tensors = call.declaration.tensors(call.arguments)
     size = sum(span_bytes(tensor) for parameter, tensor in tensors if parameter.is_weight)
     if size < _MIN_COLD_BYTES:
         return 1, size
@@ -38,24 +39,26 @@ def _weight_copies(call: Call, platform: Platform) -> tuple[int, int]:
 
 def measurable(call: Call) -> Call | None:
     """The call as it is tuned, with no more memory than that needs, if it can be."""
-    declaration = call._declaration
+    declaration = call.declaration
     substitutes = declaration.substitutes(*call.arguments)
     if substitutes is None:
         return None
 
-    def compact(value: object) -> object:
+    def compact(parameter: Parameter, value: object) -> object:
         if isinstance(value, list | tuple):
-            return tuple(map(compact, value))
-        return compacted(value) if isinstance(value, torch.Tensor) else value
+            return tuple(compact(parameter, item) for item in value)
+        if isinstance(value, torch.Tensor) and not copies_values(call, parameter, value):
+            return compacted(value)
+        return value
 
-    given = zip(declaration.positions, call.arguments, strict=True)
-    return call._with([compact(substitutes.get(name, value)) for name, value in given])
+    given = zip(declaration.canonical, call.arguments, strict=True)
+    return call._with([compact(p, substitutes.get(p.name, value)) for p, value in given])
 
 
 def memory_needed(call: Call, platform: Platform) -> int:
     """The stand-ins, the reference's fp32 copy of each, and its result."""
     total = 0
-    for parameter, tensor in call._declaration.tensors(call.arguments):
+    for parameter, tensor in call.declaration.tensors(call.arguments):
         widened = tensor.numel() * max(4, tensor.element_size())
         total += span_bytes(tensor) + widened * (2 if call._writes(parameter) else 1)
     copies, size = _weight_copies(call, platform)
@@ -79,8 +82,7 @@ def tune(call: Call, platform: Platform, runs: Runs, thorough: bool) -> Entry:
         else:
             field = offered(stand_in, platform, thorough)
         candidates = field.candidates
-        plans = {name: c.plan(stand_in, platform.placement) for name, c in candidates.items()}
-        faults = field.failures | find_faults(stand_in, operands, plans)
+        faults = field.failures | find_faults(stand_in, operands, candidates, platform.placement)
         sets = with_cold_weights(call, stand_in.arguments, _weight_copies(call, platform)[0])
         operand_sets = itertools.cycle(sets)
         # Allocating slows a candidate that the host limits, and none that the device does.

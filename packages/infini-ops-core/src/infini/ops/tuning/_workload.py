@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from infini.ops._native import misalignment
-from infini.ops._operators.declaration import Kind
 from infini.ops._text import printable
-from infini.ops.plugin._call import Call
+from infini.ops.declare._call import Call
+from infini.ops.declare._declaration import Kind
 from infini.ops.tuning._signature import dtype_name
 
 VERSION = 1
@@ -43,8 +43,8 @@ def record_call(call: Call, signature: str, path: Path) -> None:
         return
     _recorded.add(identity)
     arguments = {}
-    for parameter, value in zip(call._declaration.canonical, call.arguments, strict=True):
-        if parameter.kind is Kind.TENSORS:
+    for parameter, value in zip(call.declaration.canonical, call.arguments, strict=True):
+        if parameter.kind is Kind.TENSORS and value is not None:
             value = [_describe(tensor, call) for tensor in value]
         elif isinstance(value, torch.dtype):
             value = {"dtype": dtype_name(value)}

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from infini.ops._native import ALIGNMENT, misalignment
-from infini.ops.plugin import Call
-from infini.ops.plugin.triton import Launch, Specialized
-from infini.ops.plugin.triton._implementation import JitKernel, Variants
-from infini.ops.plugin.triton._source import PackagedSource
+from infini.ops.plugin import ALIGNMENT, Call, Implementation, misalignment, triton
+from infini.ops.plugin.triton import Launch, Options, Specialized
 
 # A size, and each operand's stride along it.
 Dimension = tuple[int, tuple[int, ...]]
 Integer = int | Specialized
+Variants = Callable[[Call], Sequence[Options]]
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _FLOATS_ONLY = "it takes float32, float16 and bfloat16 only"
@@ -44,20 +43,30 @@ def declines_dtypes(call: Call, *names: str) -> str | None:
     return None
 
 
-@functools.cache
-def _source(name: str) -> PackagedSource:
-    return PackagedSource(f"{__package__}.kernels", name)
-
-
-def kernel(
-    name: str,
+def implementation(
+    operator: str,
+    kernel: Any,
     launch: Callable[..., Launch],
     variants: Variants,
     extra_variants: Variants,
     declines: Callable[[Call], str | None] = declines_non_floats,
-) -> JitKernel:
-    return JitKernel(
-        _source(name), launch, variants, extra_variants, declines, takes_powers_of_two=True
+    *,
+    unmeasured: bool = False,
+    schema_version: int = 1,
+) -> Implementation:
+    """Where slot 8 takes several passes over memory, a kernel is worth compiling `unmeasured`."""
+    return triton.implementation(
+        operator,
+        10,
+        kernel,
+        launch,
+        variants=variants,
+        extra_variants=extra_variants,
+        declines=declines,
+        name="jit",
+        powers_of_two=True,
+        unmeasured=unmeasured,
+        schema_version=schema_version,
     )
 
 

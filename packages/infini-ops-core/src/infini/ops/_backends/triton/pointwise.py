@@ -1,21 +1,106 @@
-"""Launches of the pointwise template."""
+"""One template for every formula of one or two broadcast operands."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from infini.ops._backends.triton import planning
+from infini.ops._backends.triton.common import fma, locate, store, widen
+from infini.ops._backends.triton.deferred import jit
 from infini.ops._backends.triton.planning import Integer
-from infini.ops._triton_options import Options
 from infini.ops.plugin import Call
-from infini.ops.plugin.triton import Launch, Specialized
-from infini.ops.plugin.triton._implementation import JitKernel
+from infini.ops.plugin.triton import Launch, Options, Specialized
+
+if TYPE_CHECKING:
+    import triton.language as tl
+
 
 _ZERO, _ONE = Specialized(0), Specialized(1)
 _MAX_NARROW_INDEX = (1 << 31) - (1 << 20)
+
+
+@jit
+def _floor_quotient(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """Python's `//`: one less than the floor where the quotient was rounded up to an integer."""
+    quotient = tl.floor(tl.div_rn(x, y))
+    remainder = tl.where(quotient == 0, x, fma(-quotient, y, x))
+    is_above = ((remainder < 0) & (y > 0)) | ((remainder > 0) & (y < 0))
+    quotient = tl.where(is_above, quotient - 1, quotient)
+    return tl.where((tl.abs(x) == float("inf")) & (y != 0), x - x, quotient)
+
+
+@jit
+def _apply(x: tl.tensor, y: tl.tensor, alpha: tl.tensor, FORMULA: tl.constexpr) -> tl.tensor:
+    if FORMULA == "add":
+        result = fma(y, tl.full(y.shape, alpha, tl.float32), x)
+    elif FORMULA == "sub":
+        result = fma(y, tl.full(y.shape, -alpha, tl.float32), x)
+    elif FORMULA == "mul":
+        result = x * y
+    elif FORMULA == "div":
+        result = tl.div_rn(x, y)
+    elif FORMULA == "trunc":
+        quotient = tl.div_rn(x, y)
+        result = tl.where(quotient < 0, tl.ceil(quotient), tl.floor(quotient))
+    elif FORMULA == "floor":
+        result = _floor_quotient(x, y)
+    else:
+        tl.static_assert(FORMULA == "silu_mul")
+        result = x / (1 + tl.exp(-x)) * y
+    return result
+
+
+@jit
+def _compute(
+    inputs: tl.tensor,
+    others: tl.tensor,
+    outs: tl.tensor,
+    alpha: tl.tensor,
+    mask: tl.tensor,
+    READS_OTHER: tl.constexpr,
+    FORMULA: tl.constexpr,
+) -> None:
+    x = widen(tl.load(inputs, mask))
+    if FORMULA != "cast":
+        y = widen(tl.load(others, mask)) if READS_OTHER else tl.full(x.shape, others, tl.float32)
+        x = _apply(x, y, alpha, FORMULA)
+    store(outs, x, mask)
+
+
+@jit
+def pointwise(
+    input: tl.tensor,
+    other: tl.tensor,
+    out: tl.tensor,
+    alpha: tl.tensor,
+    num_elements: tl.tensor,
+    sizes: tl.tuple,
+    input_strides: tl.tuple,
+    other_strides: tl.tuple,
+    out_strides: tl.tuple,
+    other_offset: tl.tensor,
+    FORMULA: tl.constexpr,
+    WIDE_INDEX: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """With no `other_strides`, `other` is a number or absent."""
+    start = tl.program_id(0).to(tl.int64) * BLOCK_SIZE
+    wide_index = start + tl.arange(0, BLOCK_SIZE)
+    index = wide_index if WIDE_INDEX else wide_index.to(tl.int32)
+    inputs = input + locate(index, sizes, input_strides)
+    outs = out + locate(index, sizes, out_strides)
+    READS_OTHER: tl.constexpr = other_strides is not None
+    if READS_OTHER:
+        other = other + other_offset + locate(index, sizes, other_strides)
+    # Whole blocks need no mask, so they get wide loads whatever the length.
+    if start + BLOCK_SIZE <= num_elements:
+        _compute(inputs, other, outs, alpha, None, READS_OTHER, FORMULA)
+    else:
+        _compute(inputs, other, outs, alpha, wide_index < num_elements, READS_OTHER, FORMULA)
 
 
 def _options(*pairs: tuple[int, int]) -> list[Options]:
@@ -107,7 +192,7 @@ def _silu_and_mul(call: Call, BLOCK_SIZE: int) -> Launch:
 
 
 def _declines_binary(call: Call) -> str | None:
-    result = call._results[0].dtype
+    result = call.results[0].dtype
     if reason := planning.declines_non_floats(call):
         return reason
     if result not in (torch.float32, call["out"].dtype):
@@ -115,14 +200,14 @@ def _declines_binary(call: Call) -> str | None:
     return None
 
 
-def _kernel(launch: Callable[..., Launch], *declines: Callable[[Call], str | None]) -> JitKernel:
-    return planning.kernel(
-        "pointwise", launch, lambda call: _VARIANTS, lambda call: _EXTRA_VARIANTS, *declines
+def _implementation(name: str, launch: Callable[..., Launch], **fields: Any) -> Any:
+    return planning.implementation(
+        name, pointwise, launch, lambda call: _VARIANTS, lambda call: _EXTRA_VARIANTS, **fields
     )
 
 
-KERNELS = {
-    **dict.fromkeys(("add", "sub", "mul", "div"), _kernel(_binary, _declines_binary)),
-    "cast": _kernel(_cast),
-    "silu_and_mul": _kernel(_silu_and_mul),
-}
+IMPLEMENTATIONS = [
+    *(_implementation(n, _binary, declines=_declines_binary) for n in ("add", "sub", "mul", "div")),
+    _implementation("cast", _cast),
+    _implementation("silu_and_mul", _silu_and_mul, unmeasured=True),
+]

@@ -1,4 +1,4 @@
-"""Launches of the norms and softmaxes, which reduce a row and then rewrite it."""
+"""What the launches of kernels that reduce a row and then rewrite it share."""
 
 from __future__ import annotations
 
@@ -9,22 +9,13 @@ from typing import Any
 from torch import Tensor
 
 from infini.ops._backends.triton import planning
-from infini.ops._operators.sizes import bucket
-from infini.ops._triton_options import Options
+from infini.ops.declare import bucket
 from infini.ops.plugin import Call
-from infini.ops.plugin.triton import Launch
-from infini.ops.plugin.triton._implementation import JitKernel
+from infini.ops.plugin.triton import Launch, Options
 
 # A wider row is read twice, instead of being held in registers.
 _MAX_HELD = 16384
 _LOOP_BLOCK = 4096
-
-# Each operator's names for `out`, `residual`, their `total` and `eps`.
-_NORM_NAMES = {
-    "rms_norm": ("out", None, None, "eps"),
-    "add_rms_norm": ("out", "residual", "residual_out", "eps"),
-    "fused_add_rms_norm": ("input", "residual", "residual", "epsilon"),
-}
 
 
 @functools.cache
@@ -39,24 +30,16 @@ def _options(width: int, shapes: tuple[tuple[int, int], ...]) -> list[Options]:
     return list(options.values())
 
 
-def _in_rows(call: Call, name: str) -> Tensor:
-    """With the reduced dimension last."""
-    tensor: Tensor = call[name]
-    if call.operator != "softmax":
-        return tensor
-    return tensor.movedim(call["dim"], -1) if tensor.dim() else tensor[None]
+def row_variants(rows: Callable[[Call], Tensor]) -> tuple[planning.Variants, planning.Variants]:
+    """The usual ones and the extra ones, for the tensor whose last dimension is reduced."""
+    extra = ((512, 512), (2048, 1024), (8192, 512), (8192, 1024))
+    return (
+        lambda call: _options(bucket(rows(call).shape[-1]), ((2048, 512), (1024, 256))),
+        lambda call: _options(bucket(rows(call).shape[-1]), extra),
+    )
 
 
-def _variants(call: Call) -> list[Options]:
-    return _options(bucket(_in_rows(call, "input").shape[-1]), ((2048, 512), (1024, 256)))
-
-
-def _extra_variants(call: Call) -> list[Options]:
-    shapes = ((512, 512), (2048, 1024), (8192, 512), (8192, 1024))
-    return _options(bucket(_in_rows(call, "input").shape[-1]), shapes)
-
-
-def _launch(tensors: dict[str, Tensor], rows_each: int, block: int, **rest: Any) -> Launch:
+def rows_launch(tensors: dict[str, Tensor], rows_each: int, block: int, **rest: Any) -> Launch:
     """Takes each tensor under the name of the kernel's parameter for its strides."""
     input = tensors["input_strides"]
     *shape, width = input.shape
@@ -75,49 +58,3 @@ def _launch(tensors: dict[str, Tensor], rows_each: int, block: int, **rest: Any)
         ONE_PASS=width <= block,
         **rest,
     )
-
-
-def _norm(call: Call, BLOCK_ROWS: int, BLOCK_SIZE: int) -> Launch:
-    out, residual, total, eps = _NORM_NAMES[call.operator]
-    tensors, weight = {"input_strides": call["input"], "out_strides": call[out]}, call["weight"]
-    if residual and total:
-        tensors |= {"residual_strides": call[residual], "total_strides": call[total]}
-    return _launch(
-        tensors,
-        BLOCK_ROWS,
-        BLOCK_SIZE,
-        weight="weight",
-        out=out,
-        residual=residual,
-        total=total,
-        eps=eps,
-        residual_strides=None,
-        total_strides=None,
-        weight_step=None if weight is None else planning.strides_of(weight)[0],
-    )
-
-
-def _softmax(call: Call, BLOCK_ROWS: int, BLOCK_SIZE: int) -> Launch:
-    return _launch(
-        {"input_strides": _in_rows(call, "input"), "out_strides": _in_rows(call, "out")},
-        BLOCK_ROWS,
-        BLOCK_SIZE,
-        out="out",
-        scale="scale" if call.operator == "scaled_softmax" else None,
-        queries=call["input"].shape[-2] if call.operator == "causal_softmax" else None,
-    )
-
-
-def _declines_softmax(call: Call) -> str | None:
-    if call.operator == "softmax" and call["dtype"] is not None:
-        return "it takes no `dtype`"
-    return planning.declines_non_floats(call)
-
-
-def _kernel(name: str, launch: Callable[..., Launch], *declines: Any) -> JitKernel:
-    return planning.kernel(name, launch, _variants, _extra_variants, *declines)
-
-
-KERNELS = dict.fromkeys(_NORM_NAMES, _kernel("rms_norm", _norm)) | dict.fromkeys(
-    ("softmax", "scaled_softmax", "causal_softmax"), _kernel("softmax", _softmax, _declines_softmax)
-)

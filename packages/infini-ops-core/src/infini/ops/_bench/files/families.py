@@ -8,8 +8,7 @@ from typing import Any
 
 from infini.ops._bench.files.keywords import Draft, Generated, SameAs, TensorSpec
 from infini.ops._errors import ArgumentValueError
-from infini.ops._operators.dtypes import is_integral
-from infini.ops._operators.matrix import TERMS
+from infini.ops.declare._dtypes import is_integral
 
 # Writers of cases list these for operators that lack them too.
 _NEUTRAL = {"alpha": 1, "beta": 0}
@@ -62,7 +61,7 @@ def _matrix(draft: Draft) -> None:
 def _transformer(draft: Draft) -> None:
     draft.place_inputs()
     keywords, names = draft.keywords, draft.declaration.positions
-    for name in names.keys() - keywords.keys():
+    for name in names.keys() - keywords.keys() if "::" not in draft.declaration.name else ():
         if name in _DEFAULTS:
             keywords[name] = _DEFAULTS[name]
         elif name in _GENERATED:
@@ -76,7 +75,6 @@ def _transformer(draft: Draft) -> None:
 
 _FAMILIES: dict[str, Callable[[Draft], None]] = {
     **dict.fromkeys(("add", "sub", "mul", "div"), _binary),
-    **dict.fromkeys(TERMS, _matrix),
     "cast": _cast,
     "cat": _concat,
 }
@@ -90,7 +88,8 @@ def keywords_of(draft: Draft) -> dict[str, Any]:
     for name in _NEUTRAL.keys() - names:
         if draft.attributes.get(name) and draft.attributes[name].number() == _NEUTRAL[name]:
             del draft.attributes[name]
-    _FAMILIES.get(draft.declaration.name, _transformer)(draft)
+    usual = _matrix if draft.declaration.as_product else _transformer
+    _FAMILIES.get(draft.declaration.name, usual)(draft)
     draft.place_outputs()
     draft.place_attributes()
     return draft.finish()

@@ -13,13 +13,14 @@ import torch
 
 from infini.ops._bench.files.fields import Field, plain
 from infini.ops._bench.job import Tensors
+from infini.ops._cases.operands import distinct_elements
+from infini.ops._cases.values import sampled_calls
 from infini.ops._errors import ArgumentValueError
-from infini.ops._operators import DECLARATIONS
-from infini.ops._operators.binding import bind
-from infini.ops._operators.checking import check
-from infini.ops._operators.declaration import Declaration, Kind, Parameter
-from infini.ops._operators.dtypes import is_integral
-from infini.ops.tuning._operands import distinct_elements
+from infini.ops._registry.registry import REGISTRY
+from infini.ops.declare._binding import bind
+from infini.ops.declare._checking import check
+from infini.ops.declare._declaration import Declaration, Kind, Parameter
+from infini.ops.declare._dtypes import is_integral
 
 _MAX_ELEMENTS = 1 << 56
 _TENSOR_KINDS = (Kind.TENSOR, Kind.OPERAND)
@@ -115,7 +116,8 @@ class Draft:
     def place_attributes(self) -> None:
         for parameter in self.declaration.parameters:
             if plain(parameter.name) in self.attributes:
-                self.keywords[parameter.name] = read_attribute(self.take(parameter.name), parameter)
+                given, is_ours = self.take(parameter.name), "::" not in self.declaration.name
+                self.keywords[parameter.name] = read_attribute(given, parameter, is_ours)
 
     def finish(self) -> dict[str, Any]:
         usage = self.declaration.usage
@@ -130,7 +132,8 @@ class Draft:
         return self.keywords
 
 
-def read_attribute(given: Field, parameter: Parameter) -> Any:
+def read_attribute(given: Field, parameter: Parameter, is_ours: bool) -> Any:
+    """Only our own operators are known to take lower-case words."""
     if not given or str(given.value).strip().lower() == "null" or given.value == "None":
         return None
     match parameter.kind:
@@ -138,10 +141,10 @@ def read_attribute(given: Field, parameter: Parameter) -> Any:
             return given.flag()
         case Kind.INTEGER | Kind.COUNT:
             return given.integer()
-        case Kind.PAIR:
+        case Kind.PAIR | Kind.INTEGERS:
             return [item.integer() for item in given.items()]
         case Kind.TEXT:
-            return given.text().lower()
+            return given.text().lower() if is_ours else given.text()
         case Kind.DTYPE:
             return given.dtype()
         case Kind.NUMBER | Kind.SETTING | Kind.OPERAND:
@@ -155,16 +158,16 @@ def read_attribute(given: Field, parameter: Parameter) -> Any:
 def _index_dtypes(declaration: Declaration) -> dict[str, torch.dtype]:
     """The parameters that hold integers in a call on floats."""
     return {
-        name: value.dtype
-        for sample in declaration.samples(lambda *shape: torch.zeros(shape, device="cpu"))
-        for name, value in sample.items()
-        if isinstance(value, torch.Tensor) and is_integral(value.dtype)
+        parameter.name: tensor.dtype
+        for values in sampled_calls(declaration, torch.float32)
+        for parameter, tensor in declaration.tensors(values)
+        if is_integral(tensor.dtype) and not parameter.mutated
     }
 
 
 def build_values(operator: str, keywords: Mapping[str, Any], tensors: Tensors) -> list[Any]:
     """Every parameter's, with valid indices and lengths."""
-    declaration = DECLARATIONS[operator]
+    (declaration,) = (d for d in REGISTRY.declarations([operator]) if d.name == operator)
     outputs = {p.name for p in declaration.parameters if p.is_output}
 
     def build(value: Any) -> Any:

@@ -14,7 +14,7 @@ from infini.ops._bench.job import METRIC_UNITS, Job, Tolerance
 from infini.ops._bench.workloads import label_of
 from infini.ops._config import SLOTS
 from infini.ops._errors import ArgumentValueError
-from infini.ops._operators import DECLARATIONS
+from infini.ops._registry.registry import REGISTRY
 
 _MAX_CASES = 10_000
 _MAX_VALUES = 1_000_000
@@ -61,9 +61,10 @@ def _job(case: Field, run_id: str, document: Any, source: str, device: str | Non
     operator, own_device, inputs, outputs, attributes, warmup, iterations, tolerance, slot = (
         config.fields("operator", "device", "inputs", "outputs", "attributes", *_SETTINGS)
     )
-    name = "cat" if plain(str(operator.value)) == "concat" else operator.choice(DECLARATIONS)
+    known = {declaration.name: declaration for declaration in REGISTRY.declarations()}
+    name = "cat" if plain(str(operator.value)) == "concat" else operator.choice(known)
     draft = Draft(
-        DECLARATIONS[name],
+        known[name],
         [_tensor(item, needs_shape=True) for item in inputs.items()],
         [_tensor(item, needs_shape=False) for item in outputs.items()] if outputs else [],
         _attributes(attributes),

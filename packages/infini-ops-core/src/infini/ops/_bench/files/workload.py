@@ -13,13 +13,13 @@ import torch
 
 from infini.ops._bench.files.fields import Field
 from infini.ops._bench.files.keywords import read_attribute
+from infini.ops._cases.operands import compact_strides
 from infini.ops._config import SLOTS
 from infini.ops._errors import ArgumentValueError
 from infini.ops._native import ALIGNMENT
-from infini.ops._operators import DECLARATIONS
-from infini.ops._operators.declaration import Declaration, Kind, Parameter
+from infini.ops._registry.registry import REGISTRY
 from infini.ops._text import count_values, read_text
-from infini.ops.tuning._operands import compact_strides
+from infini.ops.declare._declaration import Declaration, Kind, Parameter
 from infini.ops.tuning._workload import VERSION
 
 _MAX_BYTES = 256 << 20
@@ -48,6 +48,8 @@ class TensorLayout:
         buffer = torch.empty(
             self.elements, dtype=self.dtype, device="cpu" if self.on_host else device
         )
+        if self.dtype in (torch.int16, torch.int32, torch.int64, torch.int8, torch.uint8):
+            buffer.zero_()  # Tuning may copy indices that it cannot generate.
         return buffer.as_strided(self.shape, self.strides, self.offset)
 
 
@@ -63,7 +65,7 @@ class RecordedCall:
     arguments: dict[str, Any]
 
     def allocate(self, device: torch.device) -> dict[str, Any]:
-        """Keywords for the call. The tensors are left uninitialised: tuning does not read them."""
+        """Keywords for the call. Floats are left uninitialised: tuning does not read them."""
 
         def build(value: Any) -> Any:
             if isinstance(value, list):
@@ -100,13 +102,13 @@ def _layout(record: dict[str, Any], name: str) -> TensorLayout:
     return layout
 
 
-def _argument(field: Field, parameter: Parameter | None) -> Any:
+def _argument(field: Field, parameter: Parameter | None, is_ours: bool = True) -> Any:
     value = field.value
-    if parameter is not None and parameter.kind is Kind.TENSORS:
+    if parameter is not None and parameter.kind is Kind.TENSORS and value is not None:
         return [_argument(item, None) for item in field.items()]
     if not isinstance(value, dict):
         is_attribute = parameter is not None and parameter.is_keyed
-        return read_attribute(field, parameter) if parameter and is_attribute else value
+        return read_attribute(field, parameter, is_ours) if parameter and is_attribute else value
     if "number" in value:
         return _NUMBER_TYPES[value["number"]](1)
     return _dtype(value["dtype"]) if len(value) == 1 else _layout(value, field.path)
@@ -123,7 +125,7 @@ def _parse_line(line: str, label: str) -> RecordedCall:
     def field(name: str) -> Field:
         return Field(record[name], name)
 
-    if (declaration := DECLARATIONS.get(field("operator").text())) is None:
+    if (declaration := REGISTRY.declaration(field("operator").text())) is None:
         raise ValueError(f"there is no operator {record['operator']!r:.60}")
     parameters = {parameter.name: parameter for parameter in declaration.parameters}
     rounding = "tf32" if field("tf32").flag() else ""
@@ -135,7 +137,10 @@ def _parse_line(line: str, label: str) -> RecordedCall:
         field("rounding").choice(("tf32", "bf16")) if record.get("rounding") else rounding,
         record.get("extension"),
         None if record.get("slot") is None else field("slot").integer(0, SLOTS[-1]),
-        {n: _argument(given, parameters.get(n)) for n, given in field("arguments").members()},
+        {
+            n: _argument(given, parameters.get(n), "::" not in declaration.name)
+            for n, given in field("arguments").members()
+        },
     )
 
 

@@ -9,8 +9,8 @@ import torch
 from infini.ops._dispatch.aten.operator import AtenOperator
 from infini.ops._dispatch.aten.schemas import read_overloads
 from infini.ops._dispatch.operator_class import make_class
-from infini.ops._operators import DECLARATIONS
-from infini.ops._operators.declaration import class_name_of
+from infini.ops._registry.operators import DECLARATIONS
+from infini.ops.declare._declaration import Declaration, class_name_of
 
 _built: dict[str, dict[str, object]] = {}
 
@@ -40,6 +40,12 @@ def find(wanted: str) -> object | None:
             objects = {name: operator, class_name_of(name): make_class(operator)}
         _built.setdefault(name, objects)  # Another thread may have been first.
     return _built[name].get(wanted)
+
+
+def declaration(name: str) -> Declaration | None:
+    """Of the overload that backends know by that name."""
+    operator = find(name.partition(".")[0]) if isinstance(name, str) else None
+    return operator._declared(name) if isinstance(operator, AtenOperator) else None
 
 
 def names() -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from infini.ops._dispatch.aten.schemas import KINDS, Argument, Overload
-from infini.ops._operators.binding import CONTROLS, SYMBOLIC_TYPES, number_type
+from infini.ops.declare._binding import CONTROLS, SYMBOLIC_TYPES, number_type
 
 _NUMBERS: dict[str, tuple[type, ...]] = {
     "Scalar": (bool, int, float, complex),
@@ -120,6 +120,23 @@ def _bind(
         is_tensor = argument.kind == "Tensor" and argument.size is None
         sources.append((argument, position, position >= 0 and not is_tensor))
     return Binding(form.overload, tuple(sources))
+
+
+def overloads_taking(forms: Sequence[Form], args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
+    """How many could take calls that differ from this one only in what its lists hold."""
+
+    def emptied(value: Any) -> Any:
+        return () if isinstance(value, (list, tuple)) else value
+
+    if not any(isinstance(value, (list, tuple)) for value in (*args, *kwargs.values())):
+        return 1
+    args, kwargs = list(map(emptied, args)), {name: emptied(kwargs[name]) for name in kwargs}
+    takers = {
+        tuple((a.kind, a.name) for a in form.overload.inputs if a.size is not None)
+        for form in forms
+        if _bind(form, args, kwargs, True)
+    }
+    return len(takers)
 
 
 def find_binding(

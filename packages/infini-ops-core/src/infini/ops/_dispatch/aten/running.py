@@ -1,14 +1,15 @@
 """Runs an ATen overload under our rules for outputs. Dynamo traces this module.
 
 Torch's `out=` overloads resize an output of the wrong shape, or overrun it, and a few
-(`fft_ihfft2`, `binary_cross_entropy`) leave wrong values in a right one. So only pointwise ones are
-called. For the rest the allocating twin runs, and its result is copied.
+(`fft_ihfft2`, `binary_cross_entropy`) leave wrong values in a right one. So the allocating twin
+runs, and its result is copied, unless the operator is pointwise. Once that has shown a call's
+outputs to fit, the router lets any sound overload write them.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,10 +19,10 @@ from infini.ops import _native, _torch_probes
 from infini.ops._dispatch.aten.schemas import Argument, Overload
 from infini.ops._dispatch.torch_library import as_returned
 from infini.ops._errors import ArgumentValueError, UnsupportedError
-from infini.ops._operators.checking import check_output
-from infini.ops._operators.declaration import Result
+from infini.ops.declare._checking import check_output
+from infini.ops.declare._declaration import Result
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def tensors_in(values: Sequence[Any]) -> list[Tensor]:
@@ -46,10 +47,31 @@ def _call(
     return operator(*args, **kwargs)
 
 
-def run(overload: Overload, inputs: list[Any], outputs: list[Any], is_traced: bool) -> Any:
+def allocate(overload: Overload, inputs: list[Any]) -> Any:
+    return _call(overload.allocating, overload.twin_inputs, inputs)
+
+
+def may_write(overload: Overload, outputs: Sequence[Tensor], dtypes: Sequence[Any]) -> bool:
+    """Whether its `out=` overload may, given outputs of the right shapes for these results."""
+    if overload.is_pointwise or not overload.can_write:
+        return overload.is_pointwise
+    return [output.dtype for output in outputs] == list(dtypes) and all(
+        output.is_contiguous() and output.device.type in ("cpu", "cuda") for output in outputs
+    )
+
+
+def run(
+    overload: Overload,
+    inputs: list[Any],
+    outputs: list[Any],
+    is_traced: bool,
+    compute: Callable[[], Any] | None = None,
+    dtypes: list[Any] | None = None,
+) -> Any:
+    """`compute` stands in for the twin. `dtypes` gets those of the results that are copied."""
     given = [output for output in outputs if output is not None]
     if not given:
-        return _call(overload.allocating, overload.twin_inputs, inputs)
+        return allocate(overload, inputs) if compute is None else compute()
     read, written = tensors_in(inputs), tensors_in(given)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in read + written):
         raise UnsupportedError(
@@ -58,16 +80,20 @@ def run(overload: Overload, inputs: list[Any], outputs: list[Any], is_traced: bo
         )
     if (
         not is_traced
-        and _has_own_memory(read + written)
+        and has_own_memory(read + written)
         and _is_apart(written, read)
         and overload.is_pointwise
+        and compute is None
         and len(given) == len(outputs)
         and _is_broadcast_of(read, written)
     ):
         _call(overload.writing, overload.inputs + overload.outputs, inputs + outputs)
         return as_returned(outputs)
     with _without_autocast(written[0].device, is_traced) if written else contextlib.nullcontext():
-        results = _compute_aside(overload, inputs, outputs)
+        if compute is None:
+            results = compute_aside(overload, inputs, outputs)
+        else:
+            results = list(compute()) if len(outputs) > 1 else [compute()]
     sources = []
     for index, output in enumerate(outputs):
         if output is not None:
@@ -76,12 +102,14 @@ def run(overload: Overload, inputs: list[Any], outputs: list[Any], is_traced: bo
             sources += made
     for target, source in zip(written, sources):  # noqa: B905
         target.copy_(source)
+        if dtypes is not None:
+            dtypes.append(source.dtype)
     return as_returned([results[i] if out is None else out for i, out in enumerate(outputs)])
 
 
-def _has_own_memory(tensors: Sequence[Tensor]) -> bool:
+def has_own_memory(tensors: Sequence[Tensor]) -> bool:
     for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES or tensor.is_meta:
+        if type(tensor) not in PLAIN_TYPES or tensor.is_meta:
             return False
     return not any(probe() for probe in _torch_probes.interception_probes)
 
@@ -116,7 +144,7 @@ def _without_autocast(device: torch.device, is_traced: bool) -> Any:
     return torch.autocast(device.type, enabled=False) if is_on else contextlib.nullcontext()
 
 
-def _compute_aside(overload: Overload, inputs: list[Any], outputs: list[Any]) -> list[Any]:
+def compute_aside(overload: Overload, inputs: list[Any], outputs: list[Any]) -> list[Any]:
     first = outputs[0]
     options = {"dtype": first.dtype, "device": first.device} if overload.is_factory else {}
     made = _call(overload.allocating, overload.twin_inputs, inputs, **options)

@@ -12,6 +12,7 @@ import torch
 # The text tells dtypes and layouts from integers, which older releases' type objects do not.
 _ARGUMENT = re.compile(r"(\w+)(?:\([^)]*\))?(\?)?(?:\[(\d*)\])?(\?)? (\w+)")
 _SYNONYMS = {"SymInt": "int", "SymBool": "bool", "SymFloat": "float", "DeviceIndex": "int"}
+_RANDOM = torch.Tag.nondeterministic_seeded
 KINDS: dict[str, type] = {
     "Tensor": torch.Tensor,
     "Scalar": complex,
@@ -48,6 +49,9 @@ class Overload(NamedTuple):
     twin_inputs: tuple[Argument, ...]
     is_factory: bool  # The twin takes a dtype and a device in place of `out`.
     is_pointwise: bool
+    is_random: bool
+    has_dynamic_shape: bool  # Its results' shapes depend on its tensors' contents.
+    can_write: bool  # Its `out=` overload is sound, given contiguous outputs that fit exactly.
 
 
 def _arguments(operator: Any) -> tuple[Argument, ...] | None:
@@ -107,6 +111,16 @@ def _is_twin(inputs: Sequence[Argument], others: Sequence[Argument]) -> bool:
     return list(map(essence, rest)) == list(map(essence, inputs))
 
 
+def _traits(writing: Any, twin: Any, is_factory: bool) -> tuple[bool, bool, bool, bool, bool]:
+    tags, has_kernel = {*writing.tags, *twin.tags}, torch._C._dispatch_has_kernel_for_dispatch_key
+    is_pointwise, is_random = torch.Tag.pointwise in twin.tags, _RANDOM in tags
+    has_dynamic_shape = torch.Tag.dynamic_output_shape in tags
+    # Those with a kernel of their own are what their twins call. A reduced loss resizes its output.
+    is_primary = has_kernel(writing.name(), "CPU") and not re.search("loss|entropy", twin.name())
+    can_write = is_pointwise or (is_primary and not (has_dynamic_shape or is_random or is_factory))
+    return is_factory, is_pointwise, is_random, has_dynamic_shape, can_write
+
+
 def read_overloads(name: str) -> list[Overload]:
     """One for each `out=` overload of `aten::name` that has an allocating twin."""
     own, found = _overloads(name), []
@@ -120,9 +134,7 @@ def read_overloads(name: str) -> list[Overload]:
                 shared = tuple(argument for argument in others if argument.name in names)
                 options = [argument.name for argument in others if argument.name not in names]
                 is_factory = "dtype" in options and "device" in options
-                is_pointwise = torch.Tag.pointwise in twin.tags
-                found.append(
-                    Overload(inputs, outputs, operator, twin, shared, is_factory, is_pointwise)
-                )
+                traits = _traits(operator, twin, is_factory)
+                found.append(Overload(inputs, outputs, operator, twin, shared, *traits))
                 break
     return found

@@ -1,6 +1,17 @@
 """Makes an implementation of a `@triton.jit` kernel."""
 
-from infini.ops.plugin.triton._implementation import implementation
+from infini.ops._settings import triton_interprets as interprets
+from infini.ops._triton_options import Options
+from infini.ops.plugin.triton._implementation import backend, implementation
 from infini.ops.plugin.triton._launch import Launch, Specialized
+from infini.ops.plugin.triton._source import KernelSource
 
-__all__ = ["Launch", "Specialized", "implementation"]
+__all__ = [
+    "KernelSource",
+    "Launch",
+    "Options",
+    "Specialized",
+    "backend",
+    "implementation",
+    "interprets",
+]

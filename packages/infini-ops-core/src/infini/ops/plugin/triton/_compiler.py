@@ -12,12 +12,12 @@ import torch
 from infini.ops import _settings
 from infini.ops._errors import describe
 from infini.ops._native import Lowered, Program
+from infini.ops._registry.triton_runtime import TritonBinary, TritonRuntime
 from infini.ops._triton_options import Options
-from infini.ops.plugin._triton_runtime import TritonBinary, TritonRuntime
 from infini.ops.plugin.triton import _disk_cache
 from infini.ops.plugin.triton._disk_cache import Compiled
 from infini.ops.plugin.triton._launch import CONSTEXPR, Leaf, Leaves, leaves_of, passed
-from infini.ops.plugin.triton._source import Source
+from infini.ops.plugin.triton._source import KernelSource
 
 Target = tuple[str, int | str, int]
 
@@ -42,7 +42,9 @@ def _renew_lock() -> None:
 os.register_at_fork(after_in_child=_renew_lock)
 
 
-def compile_with_triton(source: Source, leaves: Leaves, options: Options, target: Target) -> Any:
+def compile_with_triton(
+    source: KernelSource, leaves: Leaves, options: Options, target: Target
+) -> Any:
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -71,7 +73,11 @@ def compile_with_triton(source: Source, leaves: Leaves, options: Options, target
 
 
 def _load(
-    runtime: TritonRuntime, device: torch.device, source: Source, lowered: Lowered, options: Options
+    runtime: TritonRuntime,
+    device: torch.device,
+    source: KernelSource,
+    lowered: Lowered,
+    options: Options,
 ) -> Loaded:
     target, leaves = runtime.target(device), leaves_of(lowered)
     path = _disk_cache.path_of(
@@ -101,7 +107,11 @@ def _last_cause(error: BaseException) -> str:
 
 
 def load(
-    runtime: TritonRuntime, device: torch.device, source: Source, lowered: Lowered, options: Options
+    runtime: TritonRuntime,
+    device: torch.device,
+    source: KernelSource,
+    lowered: Lowered,
+    options: Options,
 ) -> Loaded | str:
     key = (runtime, device, source, lowered.specialization(), options.for_compiler)
     if loaded := _loaded.get(key):

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import torch
 
 from infini.ops import _settings
 from infini.ops._errors import ArgumentValueError
 from infini.ops._native import Kernel, Lowered
+from infini.ops._registry.records import Backend, Implementation
+from infini.ops._registry.registry import REGISTRY
+from infini.ops._registry.runtime import Runtime
+from infini.ops._registry.search import Search
 from infini.ops._triton_options import Options, bad_field, is_power_of_two, parse, parse_options
-from infini.ops.plugin._call import Call
-from infini.ops.plugin._records import Implementation
-from infini.ops.plugin._registry import REGISTRY
-from infini.ops.plugin._search import Search
+from infini.ops.declare._call import Call
 from infini.ops.plugin.triton import _compiler
-from infini.ops.plugin.triton._installation import why_unusable
+from infini.ops.plugin.triton._installation import installation, why_unusable
 from infini.ops.plugin.triton._launch import Launch, Specialized
 from infini.ops.plugin.triton._runners import compiled_runner, interpreted_runner
-from infini.ops.plugin.triton._source import GivenSource, Source
+from infini.ops.plugin.triton._source import GivenSource, KernelSource
 
 Variants = Callable[[Call], Sequence[Options]]
 Runner = Kernel | Callable[..., None]
@@ -30,7 +33,7 @@ _MAX_INTERPRETED_WORK = 1 << 20
 
 @dataclass(frozen=True)
 class JitKernel:
-    source: Source
+    source: KernelSource
     launch: Callable[..., Launch]
     variants: Variants  # Each is complete. The first that the device can run is the plain one.
     extra_variants: Variants = lambda call: ()
@@ -139,23 +142,49 @@ def implementation(
     kernel: Any,
     launch: Callable[..., Launch],
     *,
-    variants: Sequence[Mapping[str, Any]] = ({},),
+    variants: Sequence[Mapping[str, Any]] | Variants = ({},),
     declines: Callable[[Call], str | None] | None = None,
     name: str = "",
+    extra_variants: Variants = lambda call: (),
+    powers_of_two: bool = False,
+    **fields: Any,
 ) -> Implementation:
     """An implementation that is cached, tuned and launched as slot 10's are.
 
     Args:
         operator: The operator's name.
         index: The slot.
-        kernel: A function under `@triton.jit`.
+        kernel: A function under `@triton.jit`, or a `KernelSource`.
         launch: Takes a `Call` and a variant's constexprs as keywords, once per plan.
         variants: Dicts of `num_warps`, `num_stages` and `constexprs` for the tuner. The first is
-            the plain one, and fills in what the others leave out.
+            the plain one, and fills in what the others leave out. Or a function that gives
+            complete `Options` for a call.
         declines: Returns why it cannot serve a call, or `None`.
         name: Identifies it in the tuning file.
+        extra_variants: Gives more `Options`, which only `infini-ops tune` times.
+        powers_of_two: A call's options may set its constexprs to nothing else.
+        fields: Others of `Implementation`.
     """
+    source = kernel if hasattr(type(kernel), "digest") else GivenSource(kernel)
+    listing = variants if callable(variants) else _fixed(variants)
+    jit = JitKernel(source, launch, listing, extra_variants, declines, powers_of_two)
+    return replace(jit.as_implementation(operator, index, name), **fields)
+
+
+def _fixed(variants: Sequence[Mapping[str, Any]]) -> Variants:
     first, *rest = [parse_options(fields) for fields in variants or ({},)]
     offered = [first, *(options.over(first) for options in rest)]
-    jit = JitKernel(GivenSource(kernel), launch, lambda call: offered, declines=declines)
-    return jit.as_implementation(operator, index, name)
+    return lambda call: offered
+
+
+def _why_absent(device: torch.device, runtime: Runtime) -> str | None:
+    if installation() and runtime.triton(device) is None:
+        return f"no backend offers a Triton runtime for {device}"
+    return why_unusable()
+
+
+def backend(name: str, version: str = "") -> Backend:
+    """For every device whose owner offers a Triton runtime. Its version includes Triton's."""
+    found = installation()
+    version = "+".join(filter(None, (version, found.version if found else "")))
+    return Backend(name, version, None, _why_absent=_why_absent)

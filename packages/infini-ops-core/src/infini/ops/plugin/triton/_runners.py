@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from infini.ops._native import Kernel, Lowered
-from infini.ops.plugin._call import Call
+from infini.ops.declare._call import Call
 from infini.ops.plugin.triton._compiler import Loaded
 from infini.ops.plugin.triton._launch import Leaf, leaves_of
-from infini.ops.plugin.triton._source import Source
+from infini.ops.plugin.triton._source import KernelSource
 
 Grid = tuple[int, int, int]
 
@@ -45,7 +45,7 @@ def compiled_runner(
     return _PythonRunner(loaded.kernel[grid], [leaves[i] for i in loaded.order], note)
 
 
-def interpreted_runner(source: Source, grid: Grid, lowered: Lowered) -> Callable[..., None]:
+def interpreted_runner(source: KernelSource, grid: Grid, lowered: Lowered) -> Callable[..., None]:
     import numpy
 
     def interpret(*arguments: Any) -> None:

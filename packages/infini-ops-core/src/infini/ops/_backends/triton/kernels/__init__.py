@@ -1,1 +1,0 @@
-"""Triton code, imported only to be compiled. Names in capitals are the constexprs."""

@@ -1,0 +1,1 @@
+"""Generating inputs and judging outputs, for the tuner, the conformance suite and the benchmark."""

@@ -1,0 +1,20 @@
+"""Our own operators. Each module here with `DECLARATIONS` is a family."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+
+from infini.ops.declare import Declaration
+from infini.ops.plugin import hookimpl
+
+
+@hookimpl
+def infini_ops_operators() -> list[Declaration]:
+    found = []
+    for _, family, _ in pkgutil.iter_modules(__path__):
+        module = importlib.import_module(f"{__name__}.{family}")
+        for declaration in getattr(module, "DECLARATIONS", ()):
+            object.__setattr__(declaration, "family", family)  # A copy would slow the import.
+            found.append(declaration)
+    return found

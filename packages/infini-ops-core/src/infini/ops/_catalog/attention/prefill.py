@@ -1,0 +1,219 @@
+"""`flash_attn_varlen_func`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from infini.ops._catalog.attention import measures, ragged
+from infini.ops._catalog.common import indexing
+from infini.ops._catalog.common.requirements import (
+    require_indices,
+    require_one_float_dtype,
+    require_shape,
+)
+from infini.ops._errors import ArgumentValueError, UnsupportedError
+from infini.ops.declare import (
+    Accuracy,
+    Call,
+    Declaration,
+    Kind,
+    Make,
+    Parameter,
+    Result,
+    Run,
+    ShortForm,
+    Work,
+    output,
+)
+from infini.ops.declare._declaration import named
+from infini.ops.declare._dtypes import widen_factor
+from infini.ops.declare._sizes import bucket
+
+_PARAMETERS = (
+    *map(Parameter, ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k")),
+    Parameter("alibi_slopes", default=None),
+    Parameter("block_table", default=None),
+    Parameter("max_seqlen_q", Kind.COUNT),
+    Parameter("max_seqlen_k", Kind.COUNT),
+    Parameter("dropout_p", Kind.SETTING, 0),
+    ragged.SCALE,
+    ragged.CAUSAL,
+    ragged.WINDOW,
+    ragged.SOFTCAP,
+    Parameter("deterministic", Kind.FLAG, False),
+    Parameter("return_attn_probs", Kind.FLAG, False),
+    output(),
+    output("softmax_lse", only_with="return_attn_probs"),
+    output("s_dmask", only_with="return_attn_probs"),
+)
+
+
+def _infer(*values: Any) -> tuple[Result, ...]:
+    a = named(_PARAMETERS, values)
+    require_one_float_dtype(q=a.q, k=a.k, v=a.v)
+    require_shape("q", a.q, "total_q", "heads", "D")
+    require_indices("cu_seqlens_q", a.cu_seqlens_q, "B + 1")
+    require_indices("cu_seqlens_k", a.cu_seqlens_k, *a.cu_seqlens_q.shape)
+    batch = a.cu_seqlens_q.shape[0] - 1
+    if batch < 0:
+        raise ArgumentValueError("`cu_seqlens_q` must start with 0, but is empty")
+    if a.block_table is None:
+        require_shape("k", a.k, "total_k", "kv_heads", a.q.shape[2])
+    else:
+        require_shape("k", a.k, "blocks", "block_size", "kv_heads", a.q.shape[2])
+        require_indices("block_table", a.block_table, batch, "blocks")
+    require_shape("v", a.v, *a.k.shape)
+    ragged.check_scoring(a, batch, a.k.shape[-2])
+    if a.dropout_p != 0:
+        raise UnsupportedError("`dropout_p` must be 0; `scaled_dot_product_attention` has dropout")
+    out = Result(a.q.shape, a.q.dtype)
+    if not a.return_attn_probs:
+        return (out,)
+    return out, Result((a.q.shape[1], a.q.shape[0]), torch.float32), Result((0,), a.q.dtype)
+
+
+def _lengths(side: str, offsets: Tensor, most: int) -> Tensor:
+    lengths = offsets.long().diff()
+    if indexing.is_readable(lengths) and not ((lengths >= 0) & (lengths <= most)).all():
+        raise ValueError(f"`cu_seqlens_{side}` must rise in steps of 0 to `max_seqlen_{side}`")
+    return lengths
+
+
+def _reference(*values: Any) -> tuple[Tensor, ...]:
+    a = named(_PARAMETERS, values)
+    q_lengths = _lengths("q", a.cu_seqlens_q, a.max_seqlen_q)
+    k_lengths = _lengths("k", a.cu_seqlens_k, a.max_seqlen_k)
+    is_inside = (a.cu_seqlens_q >= 0) & (a.cu_seqlens_q <= len(a.q))
+    indexing.require(is_inside, "`cu_seqlens_q` points outside `q`")
+    zeros = torch.zeros_like(k_lengths)
+    if a.block_table is None:
+        starts, problem = a.cu_seqlens_k[:-1].long(), "`cu_seqlens_k` points outside `k`"
+        pages = ragged.Pages(a.k[None], a.v[None], zeros[:, None], starts, problem)
+    else:
+        problem = "`cu_seqlens_k` or `block_table` points outside `k`"
+        pages = ragged.Pages(a.k, a.v, a.block_table, zeros, problem)
+    indexing.require(k_lengths <= pages.capacity, problem)
+    bounds, q_starts = (a.max_seqlen_q, a.max_seqlen_k), a.cu_seqlens_q[:-1].long()
+    out, lse = ragged.attend(a, widen_factor(a.q), q_starts, q_lengths, pages, k_lengths, bounds)
+    return (out, lse.T, out.new_empty(0)) if a.return_attn_probs else (out,)
+
+
+class _Extent(NamedTuple):
+    batch: int
+    keys: int  # Of a typical sequence.
+
+
+def _extent(a: Any) -> _Extent:
+    batch = len(a.cu_seqlens_q) - 1
+    if a.block_table is None:
+        return _Extent(batch, -(-len(a.k) // max(batch, 1)))
+    return _Extent(batch, a.block_table.shape[1] * a.k.shape[1])
+
+
+def _sizes(*values: Any) -> dict[str, object]:
+    a = named(_PARAMETERS, values)
+    batch, keys = _extent(a)
+    return {
+        "batch": bucket(batch),
+        "tokens": bucket(len(a.q)),
+        "keys": bucket(keys),
+        "heads": f"{a.q.shape[1]}/{a.k.shape[-2]}",
+        "d": a.q.shape[2],
+    } | ({} if a.block_table is None else {"block": a.k.shape[1]})
+
+
+def _substitutes(*values: Any) -> dict[str, Tensor]:
+    a = named(_PARAMETERS, values)
+    if a.block_table is None:
+        return {}
+    k = indexing.shortened(a.k)[: a.block_table.numel()]
+    return {"k": k, "v": a.v[: len(k)]}
+
+
+def _valid_values(generator: torch.Generator, *values: Any) -> dict[str, Any]:
+    """Even lengths that fill the tensors."""
+    a = named(_PARAMETERS, values)
+    batch, keys = _extent(a)
+    steps, parts = torch.arange(batch + 1, device="cpu"), max(batch, 1)
+    valid: dict[str, Any] = {"cu_seqlens_k": steps * len(a.k) // parts, "alibi_slopes": 0.01}
+    if a.block_table is not None:
+        valid["block_table"], keys = ragged.distinct_blocks(generator, a.block_table, a.k)
+        valid["cu_seqlens_k"] = steps * (keys - (keys > 1))
+    return valid | {
+        "cu_seqlens_q": steps * len(a.q) // parts,
+        "max_seqlen_q": -(-len(a.q) // parts),
+        "max_seqlen_k": keys,
+    }
+
+
+def _samples(make: Make) -> Iterator[dict[str, Any]]:
+    def operands(q: list[int], k: list[int], cache: tuple[int, ...]) -> dict[str, Any]:
+        return {
+            "q": make(sum(q), 4, cache[-1]),
+            "k": make(*cache),
+            "v": make(*cache),
+            "cu_seqlens_q": indexing.integers(make, [sum(q[:i]) for i in range(len(q) + 1)]),
+            "cu_seqlens_k": indexing.integers(make, [sum(k[:i]) for i in range(len(k) + 1)]),
+            "max_seqlen_q": max(q),
+            "max_seqlen_k": max(k),
+        }
+
+    yield operands([17, 1, 30], [17, 1, 30], (48, 2, 64)) | {"causal": True}
+    yield operands([5, 0, 3, 2], [2, 4, 9, 0], (15, 4, 7)) | {
+        "causal": True,
+        "return_attn_probs": True,
+    }
+    yield operands([6, 9], [11, 4], (15, 1, 16)) | {
+        "alibi_slopes": make(2, 4).float().abs(),
+        "softmax_scale": 0.4,
+        "window_size": (3, 1),
+        "softcap": 2.5,
+    }
+    yield operands([4, 2], [8, 2], (5, 3, 2, 128)) | {
+        "block_table": indexing.integers(make, [[4, 0, 2], [1, -1, 99]]),
+        "causal": True,
+    }
+
+
+def _eager(call: Call) -> Run | None:
+    if call["block_table"] is not None:
+        return None
+    batch = len(call["cu_seqlens_q"]) - 1
+    return measures.eager_flash(
+        call, *(tensor.unflatten(0, (batch, -1)) for tensor in call.arguments[:3])
+    )
+
+
+def _work(call: Call) -> Work:
+    sides = (call[f"cu_seqlens_{side}"].cpu().diff().tolist() for side in "qk")
+    return measures.flash_work(call, zip(*sides, strict=True))
+
+
+DECLARATION = Declaration(
+    "flash_attn_varlen_func",
+    "attention over sequences that are packed end to end, or whose keys are paged",
+    _PARAMETERS,
+    infer=_infer,
+    reference=_reference,
+    sizes=_sizes,
+    flops=lambda q, *rest: 4 * q.numel() * _extent(named(_PARAMETERS, (q, *rest))).keys,
+    accuracy=Accuracy.ATTENTION,
+    samples=_samples,
+    details=(
+        "`q` is `[total_q, H, D]`. `softmax_lse` is fp32 `[H, total_q]`, and `s_dmask` is empty. "
+        "`dropout_p` must be 0."
+    ),
+    work=_work,
+    eager=_eager,
+    short_forms=(
+        ShortForm(
+            ("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k", "out")
+        ),
+    ),
+    substitutes=_substitutes,
+    valid_values=_valid_values,
+)

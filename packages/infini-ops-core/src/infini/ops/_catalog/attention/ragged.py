@@ -1,0 +1,176 @@
+"""The attention that both FlashAttention forms compute, over sequences of uneven length.
+
+Lengths on the CPU are read, so each sequence is computed at its own size. On other devices all are
+padded to a bound that the host knows.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from infini.ops._catalog.common import indexing
+from infini.ops._catalog.common.requirements import require_floating, require_real, require_shape
+from infini.ops._errors import ArgumentValueError
+from infini.ops.declare import Kind, Parameter
+
+MAX_SCORES = 1 << 25  # Held at once.
+_MAX_WINDOW = 1 << 31
+
+SCALE = Parameter("softmax_scale", Kind.NUMBER, None, trials=(0.1, 0.03))
+CAUSAL = Parameter("causal", Kind.FLAG, False)
+WINDOW = Parameter("window_size", Kind.PAIR, (-1, -1), none_is_default=True)
+SOFTCAP = Parameter("softcap", Kind.SETTING, 0, none_is_default=True)
+
+
+def check_scoring(arguments: Any, batch: int, kv_heads: int) -> None:
+    heads, slopes = arguments.q.shape[-2], arguments.alibi_slopes
+    if kv_heads == 0 or heads % kv_heads:
+        raise ArgumentValueError(f"the {kv_heads} heads of the keys must divide the {heads} of `q`")
+    require_real(softmax_scale=arguments.softmax_scale)
+    if not 0 <= arguments.softcap < math.inf:
+        raise ArgumentValueError(f"`softcap` must be 0 or positive, not {arguments.softcap}")
+    if slopes is not None:
+        require_floating("alibi_slopes", slopes)
+        require_shape("alibi_slopes", slopes, *([batch] if slopes.dim() > 1 else []), heads)
+
+
+class Pages(NamedTuple):
+    """Where sequences lie in caches of `[blocks, block_size, heads, D]`.
+
+    A dense or packed cache is the case of one block to a sequence.
+    """
+
+    keys: Tensor
+    values: Tensor
+    table: Tensor  # `[B, blocks of a sequence]`
+    starts: Tensor  # `[B]`: the position of each sequence's first key.
+    problem: str  # What a position outside them means.
+
+    @property
+    def capacity(self) -> int:
+        return self.table.shape[1] * self.keys.shape[1] if len(self.keys) else 0
+
+    def locate(self, rows: slice, positions: Tensor, used: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The block and offset of each position, and which are used and exist. The rest get 0."""
+        found = used & (positions >= 0) & (positions < self.capacity)
+        blocks = offsets = positions * found
+        if self.capacity:
+            size = self.keys.shape[1]
+            blocks, offsets = self.table[rows].gather(1, offsets // size).long(), offsets % size
+            found &= (blocks >= 0) & (blocks < len(self.keys))
+        indexing.require(found | ~used, self.problem)
+        return blocks * found, offsets, found
+
+
+def softmax_or_zeros(scores: Tensor) -> Tensor:
+    """Zeros for a row that sees no key."""
+    blind = (scores == -math.inf).all(-1, keepdim=True)
+    if scores.requires_grad:  # Its NaNs would reach the gradient.
+        return scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+    return scores.softmax(-1).masked_fill_(blind, 0)
+
+
+def _window(arguments: Any) -> tuple[int, int]:
+    left, right = (_MAX_WINDOW if n < 0 else min(n, _MAX_WINDOW) for n in arguments.window_size)
+    return left, 0 if arguments.causal else right
+
+
+def _used_keys(arguments: Any, column: Tensor, q_length: Tensor | int, k_length: Tensor) -> Tensor:
+    return (column < k_length) & (column >= k_length - q_length - _window(arguments)[0])
+
+
+def require_keys(arguments: Any, pages: Pages, queries: int, k_lengths: Tensor) -> None:
+    """Raises now what `attend` would, for a caller that first writes to the caches."""
+    if indexing.is_readable(k_lengths) and len(k_lengths):
+        column = torch.arange(max(int(k_lengths.max()), 0), device=k_lengths.device)
+        used = _used_keys(arguments, column, queries, k_lengths[:, None])
+        pages.locate(slice(None), pages.starts[:, None] + column, used)
+
+
+def _groups(
+    q_lengths: Tensor, k_lengths: Tensor, queries: int, keys: int, width: int
+) -> Iterator[tuple[slice, int, int]]:
+    """Sequences to compute together, and the most queries and keys in them."""
+    if indexing.is_readable(k_lengths):
+        for row, lengths in enumerate(zip(q_lengths.tolist(), k_lengths.tolist(), strict=True)):
+            yield slice(row, row + 1), *lengths
+    else:
+        step = max(1, MAX_SCORES // max(1, keys * width))
+        for row in range(0, len(k_lengths), step):
+            yield slice(row, row + step), queries, keys
+
+
+def attend(
+    arguments: Any,
+    q: Tensor,
+    q_starts: Tensor,
+    q_lengths: Tensor,
+    pages: Pages,
+    k_lengths: Tensor,
+    bounds: tuple[int, int],
+) -> tuple[Tensor, Tensor]:
+    """The result for the wide `q` of `[tokens, heads, D]`, and its log-sum-exp by token and head.
+
+    `bounds` are at least the longest `q_lengths` and `k_lengths`.
+    """
+    (tokens, heads, depth), device, kv_heads = q.shape, q.device, pages.keys.shape[2]
+    # The extra row takes the padding.
+    out, lse = q.new_zeros(tokens + 1, heads, depth), q.new_full((tokens + 1, heads), math.inf)
+    left, right = _window(arguments)
+    bounds = min(bounds[0], tokens), min(bounds[1], pages.capacity)
+    for rows, queries, keys in _groups(q_lengths, k_lengths, *bounds, kv_heads * depth):
+        if queries <= 0 or keys <= 0 or heads == 0:
+            continue
+        q_length, k_length = q_lengths[rows, None], k_lengths[rows, None]
+        column = torch.arange(keys, device=device)
+        used = _used_keys(arguments, column, q_length, k_length)
+        blocks, offsets, used = pages.locate(rows, pages.starts[rows, None] + column, used)
+        k = pages.keys[blocks, offsets].to(q.dtype).permute(0, 2, 3, 1)
+        v = pages.values[blocks, offsets].to(q.dtype).masked_fill_(~used[..., None, None], 0)
+        step = max(1, MAX_SCORES // max(1, len(used) * heads * keys))
+        for start in range(0, queries, step):
+            index = torch.arange(start, min(start + step, queries), device=device)
+            token = q_starts[rows, None] + index
+            token = token.where((index < q_length) & (token >= 0) & (token < tokens), tokens)
+            ahead = column - (index + k_length - q_length)[..., None]
+            seen = used[:, None] & (ahead >= -left) & (ahead <= right)
+            scores = _scores(arguments, q[token.clamp(max=tokens - 1)], k, ahead, rows)
+            scores.masked_fill_(~seen[:, None], -math.inf)
+            weights = softmax_or_zeros(scores).reshape(len(used), kv_heads, -1, keys)
+            mixed = (weights @ v.transpose(1, 2)).reshape(*scores.shape[:3], depth)
+            out[token], lse[token] = mixed.transpose(1, 2), scores.logsumexp(-1).mT
+    return out[:-1], lse[:-1].masked_fill(lse[:-1] == -math.inf, math.inf)
+
+
+def _scores(arguments: Any, q: Tensor, k: Tensor, ahead: Tensor, rows: slice) -> Tensor:
+    """`[B, heads, Q, K]`, from `[B, Q, heads, D]` and `[B, kv_heads, D, K]`."""
+    batch, queries, heads, depth = q.shape
+    scale, cap, slopes = arguments.softmax_scale, arguments.softcap, arguments.alibi_slopes
+    grouped = q.transpose(1, 2).reshape(batch, k.shape[1], heads // k.shape[1] * queries, depth)
+    scores = (grouped @ k).reshape(batch, heads, queries, -1)
+    scores *= max(depth, 1) ** -0.5 if scale is None else scale
+    if cap:
+        scores.div_(cap).tanh_().mul_(cap)
+    if slopes is not None:
+        slopes = slopes[rows] if slopes.dim() > 1 else slopes
+        scores -= slopes.to(q.dtype)[..., None, None] * ahead.abs()[:, None]
+    return scores
+
+
+def distinct_blocks(generator: torch.Generator, table: Tensor, cache: Tensor) -> tuple[Tensor, int]:
+    """A table to tune on, and how many positions each sequence has in it.
+
+    Sequences get blocks of their own for as far as the cache allows, so that none finds its keys
+    in the processor's cache.
+    """
+    batch, columns = table.shape
+    each = min(columns, max(1, len(cache) // max(batch, 1)))
+    blocks = indexing.shuffled(generator, max(len(cache), batch * each)) % max(len(cache), 1)
+    filled = torch.zeros(table.shape, dtype=torch.int64, device="cpu")
+    filled[:, :each] = blocks[: batch * each].reshape(batch, each)
+    return filled, each * cache.shape[1] if len(cache) else 0

@@ -1,5 +1,0 @@
-"""Attention: torch's dense form, and FlashAttention's two."""
-
-from infini.ops._operators.attention import decode, dense, prefill
-
-DECLARATIONS = (dense.DECLARATION, prefill.DECLARATION, decode.DECLARATION)

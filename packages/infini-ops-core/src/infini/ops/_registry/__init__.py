@@ -1,0 +1,1 @@
+"""Finding plugins, and what they supply: operators, platforms and slots."""

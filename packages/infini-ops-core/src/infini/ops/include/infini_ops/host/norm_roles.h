@@ -1,0 +1,41 @@
+// The three RMS norms as one.
+
+#ifndef INFINI_OPS_PORTABLE_NORM_ROLES_H_
+#define INFINI_OPS_PORTABLE_NORM_ROLES_H_
+
+#include "kernel.h"
+#include "view.h"
+
+namespace infini_ops {
+
+// Positions among the operator's parameters. A plain norm has its input for
+// `residual`, and its output for `total`.
+struct NormRoles {
+  int input, residual, weight, eps, out, total;
+
+  bool adds() const { return residual != input; }
+
+  static NormRoles Of(const std::string& name) {
+    if (name == op::rms_norm::kOperator) {
+      using namespace op::rms_norm;
+      return {kInput, kInput, kWeight, kEps, kOut, kOut};
+    }
+    if (name == op::add_rms_norm::kOperator) {
+      using namespace op::add_rms_norm;
+      return {kInput, kResidual, kWeight, kEps, kOut, kResidualOut};
+    }
+    using namespace op::fused_add_rms_norm;
+    return {kInput, kResidual, kWeight, kEpsilon, kInput, kResidual};
+  }
+};
+
+// Whether it is fp32. Otherwise it must have the input's dtype.
+inline bool IsWeightWide(const View& weight, const View& input) {
+  if (weight.float_type() == FloatType::kFloat32) return true;
+  if (SameDtype(weight, input)) return false;
+  Decline("`weight` must have the input's dtype or be float32");
+}
+
+}  // namespace infini_ops
+
+#endif  // INFINI_OPS_PORTABLE_NORM_ROLES_H_

@@ -1,0 +1,214 @@
+// The position of each operand in `InfiniOpsCall.values`. Generated from the
+// operators' declarations: do not edit it.
+// clang-format off
+#pragma once
+
+#ifdef __cplusplus
+namespace infini_ops::op {
+namespace relu {
+inline constexpr const char* kOperator = "relu";
+inline constexpr int kInput = 0, kOut = 1;
+}
+namespace sigmoid {
+inline constexpr const char* kOperator = "sigmoid";
+inline constexpr int kInput = 0, kOut = 1;
+}
+namespace silu {
+inline constexpr const char* kOperator = "silu";
+inline constexpr int kInput = 0, kOut = 1;
+}
+namespace gelu {
+inline constexpr const char* kOperator = "gelu";
+inline constexpr int kInput = 0, kApproximate = 1, kOut = 2;
+}
+namespace swiglu {
+inline constexpr const char* kOperator = "swiglu";
+inline constexpr int kInput = 0, kGate = 1, kOut = 2;
+}
+namespace silu_and_mul {
+inline constexpr const char* kOperator = "silu_and_mul";
+inline constexpr int kInput = 0, kOut = 1;
+}
+namespace add {
+inline constexpr const char* kOperator = "add";
+inline constexpr int kInput = 0, kOther = 1, kAlpha = 2, kOut = 3;
+}
+namespace sub {
+inline constexpr const char* kOperator = "sub";
+inline constexpr int kInput = 0, kOther = 1, kAlpha = 2, kOut = 3;
+}
+namespace mul {
+inline constexpr const char* kOperator = "mul";
+inline constexpr int kInput = 0, kOther = 1, kOut = 2;
+}
+namespace div {
+inline constexpr const char* kOperator = "div";
+inline constexpr int kInput = 0, kOther = 1, kRoundingMode = 2, kOut = 3;
+}
+namespace scaled_dot_product_attention {
+inline constexpr const char* kOperator = "scaled_dot_product_attention";
+inline constexpr int kQuery = 0, kKey = 1, kValue = 2, kAttnMask = 3, kDropoutP = 4, kIsCausal = 5, kScale = 6, kEnableGqa = 7, kOut = 8;
+}
+namespace flash_attn_varlen_func {
+inline constexpr const char* kOperator = "flash_attn_varlen_func";
+inline constexpr int kQ = 0, kK = 1, kV = 2, kCuSeqlensQ = 3, kCuSeqlensK = 4, kAlibiSlopes = 5, kBlockTable = 6, kMaxSeqlenQ = 7, kMaxSeqlenK = 8, kDropoutP = 9, kSoftmaxScale = 10, kCausal = 11, kWindowSize = 12, kSoftcap = 13, kDeterministic = 14, kReturnAttnProbs = 15, kOut = 16, kSoftmaxLse = 17, kSDmask = 18;
+}
+namespace flash_attn_with_kvcache {
+inline constexpr const char* kOperator = "flash_attn_with_kvcache";
+inline constexpr int kQ = 0, kKCache = 1, kVCache = 2, kK = 3, kV = 4, kRotaryCos = 5, kRotarySin = 6, kCacheSeqlens = 7, kCacheBatchIdx = 8, kCacheLeftpad = 9, kBlockTable = 10, kAlibiSlopes = 11, kSoftmaxScale = 12, kCausal = 13, kWindowSize = 14, kSoftcap = 15, kRotaryInterleaved = 16, kNumSplits = 17, kReturnSoftmaxLse = 18, kOut = 19, kSoftmaxLse = 20;
+}
+namespace embedding {
+inline constexpr const char* kOperator = "embedding";
+inline constexpr int kInput = 0, kWeight = 1, kPaddingIdx = 2, kMaxNorm = 3, kNormType = 4, kScaleGradByFreq = 5, kSparse = 6, kOut = 7;
+}
+namespace reshape_and_cache_flash {
+inline constexpr const char* kOperator = "reshape_and_cache_flash";
+inline constexpr int kKey = 0, kValue = 1, kSlotMapping = 2, kKScale = 3, kVScale = 4, kKvCacheDtype = 5, kKeyCache = 6, kValueCache = 7;
+}
+namespace gemm {
+inline constexpr const char* kOperator = "gemm";
+inline constexpr int kA = 0, kB = 1, kC = 2, kAlpha = 3, kBeta = 4, kTransA = 5, kTransB = 6, kY = 7;
+}
+namespace matmul {
+inline constexpr const char* kOperator = "matmul";
+inline constexpr int kInput = 0, kOther = 1, kOut = 2;
+}
+namespace mm {
+inline constexpr const char* kOperator = "mm";
+inline constexpr int kInput = 0, kMat2 = 1, kOut = 2;
+}
+namespace bmm {
+inline constexpr const char* kOperator = "bmm";
+inline constexpr int kInput = 0, kMat2 = 1, kOut = 2;
+}
+namespace addmm {
+inline constexpr const char* kOperator = "addmm";
+inline constexpr int kInput = 0, kMat1 = 1, kMat2 = 2, kBeta = 3, kAlpha = 4, kOut = 5;
+}
+namespace linear {
+inline constexpr const char* kOperator = "linear";
+inline constexpr int kInput = 0, kWeight = 1, kBias = 2, kOut = 3;
+}
+namespace cast {
+inline constexpr const char* kOperator = "cast";
+inline constexpr int kInput = 0, kOut = 1;
+}
+namespace copy {
+inline constexpr const char* kOperator = "copy";
+inline constexpr int kSrc = 0, kNonBlocking = 1, kOut = 2;
+}
+namespace fill {
+inline constexpr const char* kOperator = "fill";
+inline constexpr int kInput = 0, kValue = 1, kOut = 2;
+}
+namespace cat {
+inline constexpr const char* kOperator = "cat";
+inline constexpr int kTensors = 0, kDim = 1, kOut = 2;
+}
+namespace rms_norm {
+inline constexpr const char* kOperator = "rms_norm";
+inline constexpr int kInput = 0, kWeight = 1, kEps = 2, kOut = 3;
+}
+namespace add_rms_norm {
+inline constexpr const char* kOperator = "add_rms_norm";
+inline constexpr int kInput = 0, kResidual = 1, kWeight = 2, kEps = 3, kOut = 4, kResidualOut = 5;
+}
+namespace fused_add_rms_norm {
+inline constexpr const char* kOperator = "fused_add_rms_norm";
+inline constexpr int kInput = 0, kResidual = 1, kWeight = 2, kEpsilon = 3;
+}
+namespace argmax {
+inline constexpr const char* kOperator = "argmax";
+inline constexpr int kInput = 0, kDim = 1, kKeepdim = 2, kOut = 3;
+}
+namespace rotary_embedding {
+inline constexpr const char* kOperator = "rotary_embedding";
+inline constexpr int kPositions = 0, kQuery = 1, kKey = 2, kCosSinCache = 3, kHeadSize = 4, kIsNeox = 5, kRopeDimOffset = 6, kInverse = 7;
+}
+namespace top_k_top_p_sampling_from_logits {
+inline constexpr const char* kOperator = "top_k_top_p_sampling_from_logits";
+inline constexpr int kLogits = 0, kTopK = 1, kTopP = 2, kIndices = 3, kFilterApplyOrder = 4, kDeterministic = 5, kCheckNan = 6, kSeed = 7, kOffset = 8, kOut = 9, kTemperature = 10;
+}
+namespace softmax {
+inline constexpr const char* kOperator = "softmax";
+inline constexpr int kInput = 0, kDim = 1, kDtype = 2, kOut = 3;
+}
+namespace scaled_softmax {
+inline constexpr const char* kOperator = "scaled_softmax";
+inline constexpr int kInput = 0, kScale = 1, kOut = 2;
+}
+namespace causal_softmax {
+inline constexpr const char* kOperator = "causal_softmax";
+inline constexpr int kInput = 0, kOut = 1;
+}
+}  // namespace infini_ops::op
+#else
+#define INFINI_OPS_RELU_OPERATOR "relu"
+enum { INFINI_OPS_RELU_INPUT, INFINI_OPS_RELU_OUT };
+#define INFINI_OPS_SIGMOID_OPERATOR "sigmoid"
+enum { INFINI_OPS_SIGMOID_INPUT, INFINI_OPS_SIGMOID_OUT };
+#define INFINI_OPS_SILU_OPERATOR "silu"
+enum { INFINI_OPS_SILU_INPUT, INFINI_OPS_SILU_OUT };
+#define INFINI_OPS_GELU_OPERATOR "gelu"
+enum { INFINI_OPS_GELU_INPUT, INFINI_OPS_GELU_APPROXIMATE, INFINI_OPS_GELU_OUT };
+#define INFINI_OPS_SWIGLU_OPERATOR "swiglu"
+enum { INFINI_OPS_SWIGLU_INPUT, INFINI_OPS_SWIGLU_GATE, INFINI_OPS_SWIGLU_OUT };
+#define INFINI_OPS_SILU_AND_MUL_OPERATOR "silu_and_mul"
+enum { INFINI_OPS_SILU_AND_MUL_INPUT, INFINI_OPS_SILU_AND_MUL_OUT };
+#define INFINI_OPS_ADD_OPERATOR "add"
+enum { INFINI_OPS_ADD_INPUT, INFINI_OPS_ADD_OTHER, INFINI_OPS_ADD_ALPHA, INFINI_OPS_ADD_OUT };
+#define INFINI_OPS_SUB_OPERATOR "sub"
+enum { INFINI_OPS_SUB_INPUT, INFINI_OPS_SUB_OTHER, INFINI_OPS_SUB_ALPHA, INFINI_OPS_SUB_OUT };
+#define INFINI_OPS_MUL_OPERATOR "mul"
+enum { INFINI_OPS_MUL_INPUT, INFINI_OPS_MUL_OTHER, INFINI_OPS_MUL_OUT };
+#define INFINI_OPS_DIV_OPERATOR "div"
+enum { INFINI_OPS_DIV_INPUT, INFINI_OPS_DIV_OTHER, INFINI_OPS_DIV_ROUNDING_MODE, INFINI_OPS_DIV_OUT };
+#define INFINI_OPS_SCALED_DOT_PRODUCT_ATTENTION_OPERATOR "scaled_dot_product_attention"
+enum { INFINI_OPS_SCALED_DOT_PRODUCT_ATTENTION_QUERY, INFINI_OPS_SCALED_DOT_PRODUCT_ATTENTION_KEY, INFINI_OPS_SCALED_DOT_PRODUCT_ATTENTION_VALUE, INFINI_OPS_SCALED_DOT_PRODUCT_ATTENTION_ATTN_MASK, INFINI_OPS_SCALED_DOT_PRODUCT_ATTENTION_DROPOUT_P, INFINI_OPS_SCALED_DOT_PRODUCT_ATTENTION_IS_CAUSAL, INFINI_OPS_SCALED_DOT_PRODUCT_ATTENTION_SCALE, INFINI_OPS_SCALED_DOT_PRODUCT_ATTENTION_ENABLE_GQA, INFINI_OPS_SCALED_DOT_PRODUCT_ATTENTION_OUT };
+#define INFINI_OPS_FLASH_ATTN_VARLEN_FUNC_OPERATOR "flash_attn_varlen_func"
+enum { INFINI_OPS_FLASH_ATTN_VARLEN_FUNC_Q, INFINI_OPS_FLASH_ATTN_VARLEN_FUNC_K, INFINI_OPS_FLASH_ATTN_VARLEN_FUNC_V, INFINI_OPS_FLASH_ATTN_VARLEN_FUNC_CU_SEQLENS_Q, INFINI_OPS_FLASH_ATTN_VARLEN_FUNC_CU_SEQLENS_K, INFINI_OPS_FLASH_ATTN_VARLEN_FUNC_ALIBI_SLOPES, INFINI_OPS_FLASH_ATTN_VARLEN_FUNC_BLOCK_TABLE, INFINI_OPS_FLASH_ATTN_VARLEN_FUNC_MAX_SEQLEN_Q, INFINI_OPS_FLASH_ATTN_VARLEN_FUNC_MAX_SEQLEN_K, INFINI_OPS_FLASH_ATTN_VARLEN_FUNC_DROPOUT_P, INFINI_OPS_FLASH_ATTN_VARLEN_FUNC_SOFTMAX_SCALE, INFINI_OPS_FLASH_ATTN_VARLEN_FUNC_CAUSAL, INFINI_OPS_FLASH_ATTN_VARLEN_FUNC_WINDOW_SIZE, INFINI_OPS_FLASH_ATTN_VARLEN_FUNC_SOFTCAP, INFINI_OPS_FLASH_ATTN_VARLEN_FUNC_DETERMINISTIC, INFINI_OPS_FLASH_ATTN_VARLEN_FUNC_RETURN_ATTN_PROBS, INFINI_OPS_FLASH_ATTN_VARLEN_FUNC_OUT, INFINI_OPS_FLASH_ATTN_VARLEN_FUNC_SOFTMAX_LSE, INFINI_OPS_FLASH_ATTN_VARLEN_FUNC_S_DMASK };
+#define INFINI_OPS_FLASH_ATTN_WITH_KVCACHE_OPERATOR "flash_attn_with_kvcache"
+enum { INFINI_OPS_FLASH_ATTN_WITH_KVCACHE_Q, INFINI_OPS_FLASH_ATTN_WITH_KVCACHE_K_CACHE, INFINI_OPS_FLASH_ATTN_WITH_KVCACHE_V_CACHE, INFINI_OPS_FLASH_ATTN_WITH_KVCACHE_K, INFINI_OPS_FLASH_ATTN_WITH_KVCACHE_V, INFINI_OPS_FLASH_ATTN_WITH_KVCACHE_ROTARY_COS, INFINI_OPS_FLASH_ATTN_WITH_KVCACHE_ROTARY_SIN, INFINI_OPS_FLASH_ATTN_WITH_KVCACHE_CACHE_SEQLENS, INFINI_OPS_FLASH_ATTN_WITH_KVCACHE_CACHE_BATCH_IDX, INFINI_OPS_FLASH_ATTN_WITH_KVCACHE_CACHE_LEFTPAD, INFINI_OPS_FLASH_ATTN_WITH_KVCACHE_BLOCK_TABLE, INFINI_OPS_FLASH_ATTN_WITH_KVCACHE_ALIBI_SLOPES, INFINI_OPS_FLASH_ATTN_WITH_KVCACHE_SOFTMAX_SCALE, INFINI_OPS_FLASH_ATTN_WITH_KVCACHE_CAUSAL, INFINI_OPS_FLASH_ATTN_WITH_KVCACHE_WINDOW_SIZE, INFINI_OPS_FLASH_ATTN_WITH_KVCACHE_SOFTCAP, INFINI_OPS_FLASH_ATTN_WITH_KVCACHE_ROTARY_INTERLEAVED, INFINI_OPS_FLASH_ATTN_WITH_KVCACHE_NUM_SPLITS, INFINI_OPS_FLASH_ATTN_WITH_KVCACHE_RETURN_SOFTMAX_LSE, INFINI_OPS_FLASH_ATTN_WITH_KVCACHE_OUT, INFINI_OPS_FLASH_ATTN_WITH_KVCACHE_SOFTMAX_LSE };
+#define INFINI_OPS_EMBEDDING_OPERATOR "embedding"
+enum { INFINI_OPS_EMBEDDING_INPUT, INFINI_OPS_EMBEDDING_WEIGHT, INFINI_OPS_EMBEDDING_PADDING_IDX, INFINI_OPS_EMBEDDING_MAX_NORM, INFINI_OPS_EMBEDDING_NORM_TYPE, INFINI_OPS_EMBEDDING_SCALE_GRAD_BY_FREQ, INFINI_OPS_EMBEDDING_SPARSE, INFINI_OPS_EMBEDDING_OUT };
+#define INFINI_OPS_RESHAPE_AND_CACHE_FLASH_OPERATOR "reshape_and_cache_flash"
+enum { INFINI_OPS_RESHAPE_AND_CACHE_FLASH_KEY, INFINI_OPS_RESHAPE_AND_CACHE_FLASH_VALUE, INFINI_OPS_RESHAPE_AND_CACHE_FLASH_SLOT_MAPPING, INFINI_OPS_RESHAPE_AND_CACHE_FLASH_K_SCALE, INFINI_OPS_RESHAPE_AND_CACHE_FLASH_V_SCALE, INFINI_OPS_RESHAPE_AND_CACHE_FLASH_KV_CACHE_DTYPE, INFINI_OPS_RESHAPE_AND_CACHE_FLASH_KEY_CACHE, INFINI_OPS_RESHAPE_AND_CACHE_FLASH_VALUE_CACHE };
+#define INFINI_OPS_GEMM_OPERATOR "gemm"
+enum { INFINI_OPS_GEMM_A, INFINI_OPS_GEMM_B, INFINI_OPS_GEMM_C, INFINI_OPS_GEMM_ALPHA, INFINI_OPS_GEMM_BETA, INFINI_OPS_GEMM_TRANS_A, INFINI_OPS_GEMM_TRANS_B, INFINI_OPS_GEMM_Y };
+#define INFINI_OPS_MATMUL_OPERATOR "matmul"
+enum { INFINI_OPS_MATMUL_INPUT, INFINI_OPS_MATMUL_OTHER, INFINI_OPS_MATMUL_OUT };
+#define INFINI_OPS_MM_OPERATOR "mm"
+enum { INFINI_OPS_MM_INPUT, INFINI_OPS_MM_MAT2, INFINI_OPS_MM_OUT };
+#define INFINI_OPS_BMM_OPERATOR "bmm"
+enum { INFINI_OPS_BMM_INPUT, INFINI_OPS_BMM_MAT2, INFINI_OPS_BMM_OUT };
+#define INFINI_OPS_ADDMM_OPERATOR "addmm"
+enum { INFINI_OPS_ADDMM_INPUT, INFINI_OPS_ADDMM_MAT1, INFINI_OPS_ADDMM_MAT2, INFINI_OPS_ADDMM_BETA, INFINI_OPS_ADDMM_ALPHA, INFINI_OPS_ADDMM_OUT };
+#define INFINI_OPS_LINEAR_OPERATOR "linear"
+enum { INFINI_OPS_LINEAR_INPUT, INFINI_OPS_LINEAR_WEIGHT, INFINI_OPS_LINEAR_BIAS, INFINI_OPS_LINEAR_OUT };
+#define INFINI_OPS_CAST_OPERATOR "cast"
+enum { INFINI_OPS_CAST_INPUT, INFINI_OPS_CAST_OUT };
+#define INFINI_OPS_COPY_OPERATOR "copy"
+enum { INFINI_OPS_COPY_SRC, INFINI_OPS_COPY_NON_BLOCKING, INFINI_OPS_COPY_OUT };
+#define INFINI_OPS_FILL_OPERATOR "fill"
+enum { INFINI_OPS_FILL_INPUT, INFINI_OPS_FILL_VALUE, INFINI_OPS_FILL_OUT };
+#define INFINI_OPS_CAT_OPERATOR "cat"
+enum { INFINI_OPS_CAT_TENSORS, INFINI_OPS_CAT_DIM, INFINI_OPS_CAT_OUT };
+#define INFINI_OPS_RMS_NORM_OPERATOR "rms_norm"
+enum { INFINI_OPS_RMS_NORM_INPUT, INFINI_OPS_RMS_NORM_WEIGHT, INFINI_OPS_RMS_NORM_EPS, INFINI_OPS_RMS_NORM_OUT };
+#define INFINI_OPS_ADD_RMS_NORM_OPERATOR "add_rms_norm"
+enum { INFINI_OPS_ADD_RMS_NORM_INPUT, INFINI_OPS_ADD_RMS_NORM_RESIDUAL, INFINI_OPS_ADD_RMS_NORM_WEIGHT, INFINI_OPS_ADD_RMS_NORM_EPS, INFINI_OPS_ADD_RMS_NORM_OUT, INFINI_OPS_ADD_RMS_NORM_RESIDUAL_OUT };
+#define INFINI_OPS_FUSED_ADD_RMS_NORM_OPERATOR "fused_add_rms_norm"
+enum { INFINI_OPS_FUSED_ADD_RMS_NORM_INPUT, INFINI_OPS_FUSED_ADD_RMS_NORM_RESIDUAL, INFINI_OPS_FUSED_ADD_RMS_NORM_WEIGHT, INFINI_OPS_FUSED_ADD_RMS_NORM_EPSILON };
+#define INFINI_OPS_ARGMAX_OPERATOR "argmax"
+enum { INFINI_OPS_ARGMAX_INPUT, INFINI_OPS_ARGMAX_DIM, INFINI_OPS_ARGMAX_KEEPDIM, INFINI_OPS_ARGMAX_OUT };
+#define INFINI_OPS_ROTARY_EMBEDDING_OPERATOR "rotary_embedding"
+enum { INFINI_OPS_ROTARY_EMBEDDING_POSITIONS, INFINI_OPS_ROTARY_EMBEDDING_QUERY, INFINI_OPS_ROTARY_EMBEDDING_KEY, INFINI_OPS_ROTARY_EMBEDDING_COS_SIN_CACHE, INFINI_OPS_ROTARY_EMBEDDING_HEAD_SIZE, INFINI_OPS_ROTARY_EMBEDDING_IS_NEOX, INFINI_OPS_ROTARY_EMBEDDING_ROPE_DIM_OFFSET, INFINI_OPS_ROTARY_EMBEDDING_INVERSE };
+#define INFINI_OPS_TOP_K_TOP_P_SAMPLING_FROM_LOGITS_OPERATOR "top_k_top_p_sampling_from_logits"
+enum { INFINI_OPS_TOP_K_TOP_P_SAMPLING_FROM_LOGITS_LOGITS, INFINI_OPS_TOP_K_TOP_P_SAMPLING_FROM_LOGITS_TOP_K, INFINI_OPS_TOP_K_TOP_P_SAMPLING_FROM_LOGITS_TOP_P, INFINI_OPS_TOP_K_TOP_P_SAMPLING_FROM_LOGITS_INDICES, INFINI_OPS_TOP_K_TOP_P_SAMPLING_FROM_LOGITS_FILTER_APPLY_ORDER, INFINI_OPS_TOP_K_TOP_P_SAMPLING_FROM_LOGITS_DETERMINISTIC, INFINI_OPS_TOP_K_TOP_P_SAMPLING_FROM_LOGITS_CHECK_NAN, INFINI_OPS_TOP_K_TOP_P_SAMPLING_FROM_LOGITS_SEED, INFINI_OPS_TOP_K_TOP_P_SAMPLING_FROM_LOGITS_OFFSET, INFINI_OPS_TOP_K_TOP_P_SAMPLING_FROM_LOGITS_OUT, INFINI_OPS_TOP_K_TOP_P_SAMPLING_FROM_LOGITS_TEMPERATURE };
+#define INFINI_OPS_SOFTMAX_OPERATOR "softmax"
+enum { INFINI_OPS_SOFTMAX_INPUT, INFINI_OPS_SOFTMAX_DIM, INFINI_OPS_SOFTMAX_DTYPE, INFINI_OPS_SOFTMAX_OUT };
+#define INFINI_OPS_SCALED_SOFTMAX_OPERATOR "scaled_softmax"
+enum { INFINI_OPS_SCALED_SOFTMAX_INPUT, INFINI_OPS_SCALED_SOFTMAX_SCALE, INFINI_OPS_SCALED_SOFTMAX_OUT };
+#define INFINI_OPS_CAUSAL_SOFTMAX_OPERATOR "causal_softmax"
+enum { INFINI_OPS_CAUSAL_SOFTMAX_INPUT, INFINI_OPS_CAUSAL_SOFTMAX_OUT };
+#endif
