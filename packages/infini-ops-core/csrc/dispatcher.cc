@@ -17,7 +17,8 @@ int TakeLowest(uint32_t& mask) {
   return index;
 }
 
-py::object Result(const Frame& frame, uint32_t returned) {
+[[gnu::always_inline]] inline py::object Result(const Frame& frame,
+                                                uint32_t returned) {
   if (returned == 0) return py::none();
   if ((returned & (returned - 1)) == 0) {
     return py::reinterpret_borrow<py::object>(

@@ -53,8 +53,9 @@ class TorchBridge {
 
   // Whether `bytes` from its first element are all there. They are not in fake
   // tensors, or once the storage has been freed or shrunk, as FSDP does.
-  bool HasMemory(PyObject* tensor, const InfiniOpsTensor& layout,
-                 int64_t bytes) const {
+  [[gnu::always_inline]] bool HasMemory(PyObject* tensor,
+                                        const InfiniOpsTensor& layout,
+                                        int64_t bytes) const {
     if (bytes == 0) return true;
     const char* data = static_cast<const char*>(layout.data);
     if (symbols_) return symbols_->StorageReaches(tensor, data + bytes);

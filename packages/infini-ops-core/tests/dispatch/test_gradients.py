@@ -19,6 +19,7 @@ DIFFERENTIABLE = (
     *BASIC,
     *("relu", "sigmoid", "silu", "gelu", "swiglu", "add_rms_norm"),
     *("softmax", "scaled_softmax", "causal_softmax", SDPA),
+    *(name for name, declaration in DECLARATIONS.items() if declaration.differentiates_reference),
 )
 
 

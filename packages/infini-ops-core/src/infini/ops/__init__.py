@@ -2,16 +2,20 @@
 
 import types as _types
 
-from infini.ops import _catalog, _dispatch, declare, tuning
-from infini.ops._backends import BUILT_IN as _BUILT_IN
-from infini.ops._config import Config
-from infini.ops._dispatch import explain
-from infini.ops._errors import InfiniOpsError
-from infini.ops._integrations.accelerate import accelerate
-from infini.ops._profiling import profile
-from infini.ops._registry import operators as _operators
-from infini.ops._registry.registry import REGISTRY as _REGISTRY
-from infini.ops._registry.registry import kv_cache_layout
+from infini.ops._collector import collections_paused as _collections_paused
+
+with _collections_paused():
+    from infini.ops import _catalog, _dispatch, declare, tuning
+    from infini.ops import plugin as plugin
+    from infini.ops._backends import BUILT_IN as _BUILT_IN
+    from infini.ops._config import Config
+    from infini.ops._dispatch import explain
+    from infini.ops._errors import InfiniOpsError
+    from infini.ops._integrations.accelerate import accelerate
+    from infini.ops._profiling import profile
+    from infini.ops._registry import operators as _operators
+    from infini.ops._registry.registry import REGISTRY as _REGISTRY
+    from infini.ops._registry.registry import kv_cache_layout
 
 __all__ = [
     "Config",
@@ -35,6 +39,7 @@ def _aten() -> _types.ModuleType:
     return aten
 
 
+@_collections_paused()
 def _publish_catalog() -> None:
     for declaration in _catalog.infini_ops_operators():
         _operators.add(declaration, is_built_in=True)

@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-from infini.ops import _triton_options
 from infini.ops._errors import ArgumentTypeError, ArgumentValueError
 
 SLOTS = range(32)
@@ -77,6 +76,8 @@ def resolve_config(operator: str, config: Any, implementation_index: Any) -> Con
     """The `implementation_index` keyword wins over the one in `config`."""
     config = _DEFAULT if config is None else config
     if isinstance(config, Mapping):
+        from infini.ops import _triton_options  # Not loaded at import.
+
         config = Config(extension=config)
         _triton_options.parse(config.extension)
     if not isinstance(config, Config):

@@ -6,11 +6,10 @@ import importlib
 import pkgutil
 
 from infini.ops.declare import Declaration
-from infini.ops.plugin import hookimpl
 
 
-@hookimpl
 def infini_ops_operators() -> list[Declaration]:
+    """The hook that any package has. `infini.ops` calls this one itself, at import."""
     found = []
     for _, family, _ in pkgutil.iter_modules(__path__):
         module = importlib.import_module(f"{__name__}.{family}")

@@ -17,7 +17,7 @@ from infini.ops.declare._call import Call, Guard
 from infini.ops.declare._checking import allocate
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Choice:
     slot: Slot
     variant: str

@@ -23,7 +23,7 @@ from infini.ops.tuning._entry import Entry, Key, Outcome
 _warned_pins: set[tuple[str, torch.device, int]] = set()
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Selection:
     candidate: Candidate
     source: str

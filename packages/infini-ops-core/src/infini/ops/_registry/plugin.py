@@ -6,11 +6,10 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-import pluggy
 import torch
 
 from infini.ops._errors import describe
-from infini.ops._registry import hooks, operators
+from infini.ops._registry import operators
 from infini.ops._registry.records import API_VERSION, Backend, Implementation
 from infini.ops._registry.runtime import Runtime
 from infini.ops.declare._declaration import Declaration
@@ -21,6 +20,10 @@ _FAILURES = (Exception, SystemExit)
 class Plugin:
     def __init__(self, name: str, version: str, load: Callable[[], object]) -> None:
         """`name` and `version` stand in until the module has given its own."""
+        import pluggy
+
+        from infini.ops._registry import hooks
+
         self.name, self.version = name, version
         self.module: object = None
         self.backend: Backend | None = None

@@ -77,7 +77,7 @@ def _fits(
     if form.least is None:
         if len(args) != len(form.names) or not all(name in CONTROLS for name in kwargs):
             return False
-    elif not form.least <= len(args) <= len(form.names):
+    elif not form.least <= len(args) <= len(form.names) or args[form.least - 1] is None:
         return False
     parameters = {parameter.name: parameter for parameter in declaration.parameters}
     for name, value in zip(form.names, args):  # noqa: B905

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -70,13 +70,17 @@ class Values(enum.Enum):
     LIKE_SAMPLES = enum.auto()  # The one of those that the operator's samples suggest.
 
 
+@cache
+def _cached_properties(kind: type) -> list[tuple[str, Callable[[Any], Any]]]:
+    return [(n, member.func) for n, member in vars(kind).items() if type(member) is cached_property]
+
+
 class _Settled:
     """Fills its cached properties at once: Dynamo fails on one that is first read in a trace."""
 
     def __post_init__(self) -> None:
-        for name, member in vars(type(self)).items():
-            if isinstance(member, cached_property):
-                getattr(self, name)
+        for name, compute in _cached_properties(type(self)):
+            vars(self)[name] = compute(self)
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,7 +170,8 @@ class ShortForm:
     aliases: Mapping[str, str] = field(default_factory=dict)  # Parameter: the one it repeats.
     # Parameter: the flag among `names`, and its value that asks for a transposed view.
     transposes: Mapping[str, tuple[str, bool]] = field(default_factory=dict)
-    least: int | None = None  # If set, a prefix of that many matches too, and keywords may follow.
+    # If set, keywords may follow a prefix of at least that many. The last of those is not `None`.
+    least: int | None = None
 
 
 class Result(NamedTuple):
@@ -222,7 +227,7 @@ def _coarse_shapes(*arguments: Any) -> dict[str, object]:
     return {"shapes": ",".join(map(coarse_shape, tensors))}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Declaration(_Settled):
     """All that there is to know of an operator. The comments in its source explain each field.
 
@@ -273,6 +278,9 @@ class Declaration(_Settled):
     # Its reference is differentiable, and is run again in the backward pass of another slot.
     differentiates_reference: bool = False
     autocast: Autocast | None = None
+
+    def __repr__(self) -> str:
+        return f"<declaration {self.usage}>"
 
     @cached_property
     def schema_version(self) -> int:

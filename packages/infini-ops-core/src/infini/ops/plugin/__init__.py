@@ -1,14 +1,27 @@
 """What a backend imports."""
 
+from typing import TYPE_CHECKING
+
 from infini.ops._native import ALIGNMENT, Program, misalignment
 from infini.ops._registry import operators as _operators
-from infini.ops._registry.hooks import hookimpl
 from infini.ops._registry.kv_cache import KVCacheLayout
 from infini.ops._registry.records import Backend, Implementation, Library
 from infini.ops._registry.registry import register
 from infini.ops._registry.runtime import Runtime
 from infini.ops._registry.triton_runtime import TritonBinary, TritonRuntime
 from infini.ops.declare import Call
+
+if TYPE_CHECKING:
+    from infini.ops._registry.hooks import hookimpl
+else:
+
+    def __getattr__(name: str) -> object:
+        """Pluggy would add a tenth to `import infini.ops`."""
+        if name != "hookimpl":
+            raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+        from infini.ops._registry.hooks import hookimpl
+
+        return hookimpl
 
 
 def get_include() -> str:

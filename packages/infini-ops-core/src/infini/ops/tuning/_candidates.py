@@ -11,14 +11,10 @@ from infini.ops._registry.platform import Platform
 from infini.ops._registry.search import Search
 from infini.ops._registry.slot import Candidate, Slot
 from infini.ops.declare._call import Call
-from infini.ops.tuning._entry import Outcome
+from infini.ops.tuning._entry import Outcome, name_of
 
 # Seconds that a first call may spend in `prepare`, which is where kernels are compiled.
 COMPILE_BUDGET = 2.0
-
-
-def name_of(slot: Slot, variant: str = "") -> Outcome:
-    return Outcome(slot.backend.name, slot.implementation.name, variant)
 
 
 @dataclass

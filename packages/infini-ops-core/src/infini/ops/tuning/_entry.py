@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from infini.ops._registry.slot import Slot
+
 Environment = tuple[tuple[str, str], ...]
 
 
@@ -22,6 +24,10 @@ class Outcome(NamedTuple):
     seconds: float | None = None
     reason: str = ""
     shape_seconds: float | None = None  # What its first call on each shape stalls for.
+
+
+def name_of(slot: Slot, variant: str = "") -> Outcome:
+    return Outcome(slot.backend.name, slot.implementation.name, variant)
 
 
 class Entry(NamedTuple):

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import collections
-import gc
 import json
 import re
 from typing import Any
 
+from infini.ops._collector import collections_paused
 from infini.ops._errors import InfiniOpsError
 from infini.ops._text import count_values
 from infini.ops.tuning._entry import Entries, Entry, Environment, Key, Outcome
@@ -46,13 +46,8 @@ def _is_too_deep(data: bytes) -> bool:
 
 def loads(data: bytes) -> Entries:
     # Collections would take half the time, and more as the file grows. Nothing here is cyclic.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
+    with collections_paused():
         return _parse(data)
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _parse(data: bytes) -> Entries:

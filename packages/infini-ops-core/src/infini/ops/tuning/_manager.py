@@ -22,14 +22,9 @@ from infini.ops._registry.platform import Platform
 from infini.ops._registry.slot import TORCH_SLOT, Slot
 from infini.ops._text import printable
 from infini.ops.declare._call import Call, Guard
-from infini.ops.tuning._candidates import name_of
-from infini.ops.tuning._entry import Entry, Key, Outcome
-from infini.ops.tuning._sampler import Runs
+from infini.ops.tuning._entry import Entry, Key, Outcome, name_of
 from infini.ops.tuning._signature import signature
 from infini.ops.tuning._store import current_store, flush_all
-from infini.ops.tuning._tuner import MEMORY_BUDGET, measurable, memory_needed, tune
-from infini.ops.tuning._verification import NoKernelError, is_out_of_memory
-from infini.ops.tuning._workload import record_call
 
 _UNCONTESTED_WORK = 1 << 25
 _MAX_RETRY_DELAY = 4096
@@ -49,7 +44,7 @@ class Stats:
     misses: int = 0  # Signatures that ran unmeasured, because nothing was stored.
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Answer:
     entry: Entry | None = None
     is_fresh: bool = False
@@ -134,6 +129,8 @@ def consult(call: Call, platform: Platform, may_measure: bool) -> Answer:
     if call._is_empty:
         return Answer()
     if workload := _settings.workload_path():
+        from infini.ops.tuning._workload import record_call
+
         record_call(call, key_of(call, platform).signature, workload)
     # A stored choice rests on timings too, which differ from run to run.
     if active_mode == "off" or call.deterministic:
@@ -145,20 +142,22 @@ def consult(call: Call, platform: Platform, may_measure: bool) -> Answer:
     is_frozen = active_mode == "frozen"
     if answer.entry or not (is_frozen or _is_worth_measuring(call, platform)):
         return answer
-    if (model := measurable(call)) is None:
+    from infini.ops.tuning import _tuner, _verification  # Not loaded while every choice is stored.
+
+    if (model := _tuner.measurable(call)) is None:
         return answer
     answer.missed = key
-    if is_frozen or not may_measure or memory_needed(model, platform) > MEMORY_BUDGET:
+    if is_frozen or not may_measure or _tuner.memory_needed(model, platform) > _tuner.MEMORY_BUDGET:
         return answer
     _settings.tuning_warmup(), _settings.tuning_repeat()  # A bad one is the caller's error.
     try:
         answer.entry, answer.is_fresh = _measure(model, platform, key)
         _memory_failures.pop(key, None)
-    except NoKernelError:
+    except _verification.NoKernelError:
         pass  # The call will say so.
     except Exception as error:
         raise_if_interrupted()
-        if is_out_of_memory(error):
+        if _verification.is_out_of_memory(error):
             answer.guards.append(_retry_later(key))
         elif key not in misses and not platform.search(call):
             text = f"`{call.operator}` cannot be tuned for {key.signature}: {describe(error)}"
@@ -168,6 +167,8 @@ def consult(call: Call, platform: Platform, may_measure: bool) -> Answer:
 
 def tune_ahead(call: Call, platform: Platform) -> bool:
     """Times every variant, in any mode and within free memory. False if that was done before."""
+    from infini.ops.tuning._tuner import measurable
+
     key, store = key_of(call, platform), current_store()
     if call._is_empty or _is_complete(stored(key, platform), platform):
         return False
@@ -202,6 +203,9 @@ def _measure(
     call: Call, platform: Platform, key: Key, thorough: bool = False
 ) -> tuple[Entry, bool]:
     """The entry, and whether this thread measured it."""
+    from infini.ops.tuning._sampler import Runs
+    from infini.ops.tuning._tuner import tune
+
     global _tunings
     store, runs = current_store(), Runs(_settings.tuning_warmup(), _settings.tuning_repeat())
     # One at a time on a device: rivals for it would spoil the timings.

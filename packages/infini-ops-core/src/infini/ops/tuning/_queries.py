@@ -16,8 +16,7 @@ from infini.ops.declare._autocast import autocast
 from infini.ops.declare._binding import bind
 from infini.ops.declare._call import Call
 from infini.ops.declare._checking import check_storage
-from infini.ops.tuning._candidates import name_of
-from infini.ops.tuning._entry import Entry
+from infini.ops.tuning._entry import Entry, name_of
 from infini.ops.tuning._manager import key_of, resolve, stored
 from infini.ops.tuning._store import current_store
 

@@ -15,8 +15,8 @@ from infini.ops.declare._call import Call
 from infini.ops.declare._declaration import Parameter
 from infini.ops.declare._sizes import span_bytes
 from infini.ops.tuning import _replay
-from infini.ops.tuning._candidates import name_of, offered, requested
-from infini.ops.tuning._entry import Entry
+from infini.ops.tuning._candidates import offered, requested
+from infini.ops.tuning._entry import Entry, name_of
 from infini.ops.tuning._race import race
 from infini.ops.tuning._sampler import Runs, Sampler
 from infini.ops.tuning._stalls import find_stalls

@@ -36,6 +36,21 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
   }
 };
 
+// The last dimension of a tensor, in packs.
+struct Line {
+  char* data;
+  int64_t step;  // Bytes from one pack to the next.
+
+  static Line Of(const View& view, int pack) {
+    return {nullptr, view.step(view.rank() - 1) * pack};
+  }
+
+  template <typename P>
+  __device__ P& At(int64_t row_offset, int64_t index) const {
+    return *reinterpret_cast<P*>(data + row_offset + index * step);
+  }
+};
+
 // Calls `visit` with a value of the C++ type that `type` names.
 template <typename Visitor>
 auto VisitFloat(FloatType type, Visitor visit) {

@@ -14,16 +14,6 @@ constexpr int kHeldPacks = 4;
 
 const Knob kPacksPerThread{"packs", {1, 2, kHeldPacks}};
 
-struct Line {
-  char* data;
-  int64_t step;  // Bytes from one pack to the next.
-
-  template <typename P>
-  __device__ P& At(int64_t row_offset, int64_t index) const {
-    return *reinterpret_cast<P*>(data + row_offset + index * step);
-  }
-};
-
 struct RmsNormArguments {
   Line out, input, weight, residual, total;
   int64_t packs;
@@ -155,9 +145,7 @@ class RmsNorm : public Kernel {
       packed &= view->HasPackedRows();
     }
     const int pack = packed ? 16 / input.element_bytes() : 1;
-    const auto line = [&](const View& view) {
-      return Line{nullptr, view.step(view.rank() - 1) * pack};
-    };
+    const auto line = [&](const View& view) { return Line::Of(view, pack); };
     const int last = input.rank() - 1;
     arguments_ = {line(out),
                   line(input),

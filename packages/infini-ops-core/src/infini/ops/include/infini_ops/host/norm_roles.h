@@ -1,4 +1,4 @@
-// The three RMS norms as one.
+// The three RMS norms as one, and the weights of any norm.
 
 #ifndef INFINI_OPS_PORTABLE_NORM_ROLES_H_
 #define INFINI_OPS_PORTABLE_NORM_ROLES_H_
@@ -35,6 +35,29 @@ inline bool IsWeightWide(const View& weight, const View& input) {
   if (SameDtype(weight, input)) return false;
   Decline("`weight` must have the input's dtype or be float32");
 }
+
+// The weight and bias of a norm over the last dimension. The input stands in
+// for one that is absent.
+struct AffineViews {
+  AffineViews(const View& input, const InfiniOpsValue& normalized_shape,
+              const InfiniOpsValue& given_weight,
+              const InfiniOpsValue& given_bias)
+      : weight(IsTensor(given_weight) ? View::Of(given_weight) : input),
+        bias(IsTensor(given_bias) ? View::Of(given_bias) : input),
+        is_wide(IsWeightWide(IsTensor(given_weight) ? weight : bias, input)) {
+    if (normalized_shape.count > 1 ||
+        (IsTensor(given_weight) && weight.rank() > 1) ||
+        (IsTensor(given_bias) && bias.rank() > 1)) {
+      Decline("normalises one dimension only");
+    }
+    if (IsTensor(given_weight) && IsTensor(given_bias) &&
+        !SameDtype(weight, bias))
+      Decline("`weight` and `bias` must have one dtype");
+  }
+
+  View weight, bias;
+  bool is_wide;
+};
 
 }  // namespace infini_ops
 
