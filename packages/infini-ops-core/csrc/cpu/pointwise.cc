@@ -36,10 +36,6 @@ inline Floats Sigmoid(Floats x, Floats, Floats) {
   return TimesSigmoid(Splat(1), x);
 }
 inline Floats Silu(Floats x, Floats, Floats) { return TimesSigmoid(x, x); }
-inline Floats SiluMultiply(Floats a, Floats b, Floats) {
-  return TimesSigmoid(a, a) * b;
-}
-
 // (1 + tanh(y)) / 2 is sigmoid(2 * y).
 inline Floats GeluTanh(Floats x, Floats, Floats) {
   return TimesSigmoid(
@@ -57,6 +53,11 @@ inline Floats Gelu(Floats x, Floats, Floats) {
   }
   const Floats tail = 0.5f * t * series * Exp<false>(-0.5f * x * x);
   return x * (x < 0 ? tail : 1 - tail);
+}
+
+template <Formula kActivation>
+inline Floats Gate(Floats a, Floats b, Floats) {
+  return kActivation(a, a, a) * b;
 }
 
 template <Formula kFormula, int kTensors, typename T>
@@ -112,6 +113,15 @@ Elementwise ActivationEngine(const Request& request,
              : Engine<Gelu, 1>(views, kExponentialCost);
 }
 
+Elementwise GateEngine(const Request& request, const std::vector<View>& views) {
+  if (request.operator_name != op::gelu_and_mul::kOperator)
+    return Engine<Gate<Silu>, 2>(views, kExponentialCost);
+  return request.call.values[op::gelu_and_mul::kApproximate].as.string ==
+                 std::string("tanh")
+             ? Engine<Gate<GeluTanh>, 2>(views, kExponentialCost)
+             : Engine<Gate<Gelu>, 2>(views, kExponentialCost);
+}
+
 KernelPtr PrepareBinary(const Request& request) {
   const InfiniOpsValue* values = request.call.values;
   std::vector<View> views{View::Of(OutputOf(request.call)),
@@ -157,8 +167,7 @@ KernelPtr PrepareGated(const Request& request) {
     gate.shape = value.shape = out.shape;
     offset = out.shape.back() * value.step(value.rank() - 1);
   }
-  return KernelOf([=, engine = Engine<SiluMultiply, 2>({out, gate, value},
-                                                       kExponentialCost)](
+  return KernelOf([=, engine = GateEngine(request, {out, gate, value})](
                       const InfiniOpsCall& call) {
     engine.Run({DataOf(OutputOf(call)), DataOf(call.values[gate_position]),
                 DataOf(call.values[kInput]) + offset});
@@ -171,7 +180,8 @@ const Serves kBinaryEntries{{op::add::kOperator, op::sub::kOperator,
 const Serves kActivationEntries{{op::relu::kOperator, op::sigmoid::kOperator,
                                  op::silu::kOperator, op::gelu::kOperator},
                                 PrepareActivation};
-const Serves kGatedEntries{{op::swiglu::kOperator, op::silu_and_mul::kOperator},
+const Serves kGatedEntries{{op::swiglu::kOperator, op::silu_and_mul::kOperator,
+                            op::gelu_and_mul::kOperator},
                            PrepareGated};
 
 }  // namespace

@@ -1,7 +1,7 @@
 # Written by `ci/derive.py`. Some short forms have the types of a canonical call.
 # mypy: disable-error-code="overload-cannot-match"
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, overload
 
 from torch import Stream, Tensor, dtype
@@ -60,6 +60,20 @@ def silu_and_mul(input: Tensor, out: Tensor | None = None, **controls: Unpack[_C
     """Computes `silu(first half) * second half` of the last dimension."""
 
 class SiluAndMul(OperatorClass): ...
+
+@overload
+def gelu_and_mul(
+    input: Tensor,
+    approximate: str = "none",
+    out: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> Tensor:
+    """Computes `gelu(first half, approximate) * second half` of the last dimension."""
+
+@overload
+def gelu_and_mul(input: Tensor, out: Tensor, /, **controls: Unpack[_Controls]) -> Tensor: ...
+
+class GeluAndMul(OperatorClass): ...
 
 @overload
 def add(
@@ -455,6 +469,32 @@ def fused_add_rms_norm(
     """Computes `input + residual` into `residual`, and its RMS norm into `input`."""
 
 class FusedAddRmsNorm(OperatorClass): ...
+
+@overload
+def layer_norm(
+    input: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: complex = 1e-05,
+    out: Tensor | None = None,
+    *,
+    normalized_shape: Sequence[int] | None = None,
+    **controls: Unpack[_Controls],
+) -> Tensor:
+    """Computes `(input - mean) / sqrt(variance + eps) * weight + bias`."""
+
+@overload
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int] | None,
+    weight: Tensor | None = ...,
+    bias: Tensor | None = ...,
+    eps: complex = ...,
+    out: Tensor = ...,
+    **controls: Unpack[_Controls],
+) -> Tensor: ...
+
+class LayerNorm(OperatorClass): ...
 
 def argmax(
     input: Tensor,

@@ -30,6 +30,7 @@ from infini.ops.declare import (
     Parameter,
     Result,
     Run,
+    ShortForm,
     output,
 )
 from infini.ops.declare._dtypes import is_integral, widen
@@ -163,6 +164,22 @@ def _silu_and_mul_samples(make: Make) -> Iterator[dict[str, Any]]:
         yield {"input": make(*shape)}
 
 
+def _infer_gelu_and_mul(input: Tensor, approximate: str, out: Any) -> tuple[Result]:
+    require_choice("approximate", approximate, ("none", "tanh"))
+    return _infer_silu_and_mul(input, out)
+
+
+def _gelu_and_mul(input: Tensor, approximate: str, out: Tensor | None = None) -> Tensor:
+    gate, value = input.tensor_split(2, -1)
+    return torch.mul(gelu(gate, approximate=approximate), value, out=out)
+
+
+def _gelu_and_mul_samples(make: Make) -> Iterator[dict[str, Any]]:
+    for approximate in ("none", "tanh"):
+        for shape in ((13, 8), (16,), (3, 1154), (2, 70, 272)):
+            yield {"input": make(*shape), "approximate": approximate}
+
+
 def _eager_silu_and_mul(input: Tensor, out: Tensor) -> Tensor:
     gate, value = input.chunk(2, -1)
     return torch.mul(silu(gate), value, out=out)
@@ -227,5 +244,20 @@ DECLARATIONS = (
         eager=always(_eager_silu_and_mul),
         cases=lambda d: [Case("silu_and_mul", scale_of(d).dtype, (scale_of(d).block,))],
         gradients={"input": Gradient(_silu_and_mul_gradient, ("input",))},
+    ),
+    Declaration(
+        "gelu_and_mul",
+        "`gelu(first half, approximate) * second half` of the last dimension",
+        (Parameter("input"), Parameter("approximate", Kind.TEXT, "none"), output()),
+        infer=_infer_gelu_and_mul,
+        reference=lambda input, approximate, out: (_gelu_and_mul(widen(input), approximate),),
+        samples=_gelu_and_mul_samples,
+        short_forms=(ShortForm(("input", "out")),),
+        accuracy=Accuracy.POINTWISE,
+        sizes=row_sizes,
+        flops=lambda input, approximate, out: 10 * out.numel(),
+        eager=always(_gelu_and_mul),
+        cases=lambda d: [Case("gelu_and_mul", scale_of(d).dtype, (scale_of(d).block,))],
+        differentiates_reference=True,
     ),
 )

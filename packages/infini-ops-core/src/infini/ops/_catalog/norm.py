@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from infini.ops import _torch_probes
 from infini.ops._catalog.common.requirements import (
     require_floating,
     require_one_float_dtype,
@@ -34,7 +35,7 @@ from infini.ops.declare import (
     output,
 )
 from infini.ops.declare._dtypes import widen
-from infini.ops.declare._sizes import row_sizes
+from infini.ops.declare._sizes import bucket, row_sizes
 
 _HAS_FP32_RMS_NORM = torch.__version__ >= "2.9"
 
@@ -139,6 +140,76 @@ def _eager_fused(input: Tensor, residual: Tensor, weight: Any, eps: float) -> An
     return _eager_rms_norm(residual.add_(input), weight, eps, input)
 
 
+def _normalized_shape(input: Tensor, weight: Any, bias: Any, given: Any) -> tuple[int, ...]:
+    affine = bias if weight is None else weight
+    if given is not None:
+        return tuple(given)
+    return tuple(input.shape[-1:] if affine is None else affine.shape)
+
+
+def _infer_layer_norm(
+    input: Tensor, weight: Any, bias: Any, eps: Any, out: Any, given: Any
+) -> tuple[Result]:
+    require_rows("input", input)
+    require_real(eps=eps)
+    shape = _normalized_shape(input, weight, bias, given)
+    if not shape or tuple(input.shape[-len(shape) :]) != shape:
+        raise ArgumentValueError(
+            f"`input` has shape {list(input.shape)}, which does not end in the dimensions to "
+            f"normalise, {list(shape)}"
+        )
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is not None:
+            require_floating(name, tensor)
+            require_shape(name, tensor, *shape)
+    return (Result(input.shape, input.dtype),)
+
+
+def _layer_norm(input: Tensor, weight: Any, bias: Any, eps: float, _: Any, given: Any) -> Tensor:
+    wide = widen(input)
+    affine = (None if tensor is None else tensor.to(wide.dtype) for tensor in (weight, bias))
+    return torch.layer_norm(wide, _normalized_shape(input, weight, bias, given), *affine, eps=eps)
+
+
+def _direct_layer_norm(call: Call) -> Run | None:
+    input, weight, bias, *_, given = call.arguments
+    if any(tensor is not None and tensor.dtype != input.dtype for tensor in (weight, bias)):
+        return None
+    shape = _normalized_shape(input, weight, bias, given)
+
+    def run(input: Tensor, weight: Any, bias: Any, eps: float, *_: Any) -> Tensor:
+        with _torch_probes.without_autocast():
+            return torch.layer_norm(input, shape, weight, bias, eps)
+
+    return run
+
+
+def _eager_layer_norm(call: Call) -> Run:
+    shape = _normalized_shape(*call.arguments[:3], call["normalized_shape"])
+    return lambda input, weight, bias, eps, *_: torch.layer_norm(input, shape, weight, bias, eps)
+
+
+def _layer_norm_sizes(input: Tensor, weight: Any, bias: Any, *rest: Any) -> dict[str, int]:
+    rank = len(_normalized_shape(input, weight, bias, rest[-1]))
+    return {"rows": bucket(input.shape[:-rank].numel()), "width": input.shape[-rank:].numel()}
+
+
+def _layer_norm_samples(make: Make) -> Iterator[dict[str, Any]]:
+    for *rows, width in ((13, 4), (7, 5, 128), (1,), (3, 577), (300, 72), (2, 40000)):
+        yield {"input": make(*rows, width), "weight": make(width), "bias": make(width)}
+    yield {"input": make(3, 136) + 20, "eps": 0.5}
+    yield {"input": make(5, 64), "weight": make(64).float(), "bias": make(64).float()}
+    yield {"input": make(5, 64), "weight": make(64), "normalized_shape": [64]}
+    yield {"input": make(5, 64), "bias": make(64).float()}
+    yield {"input": make(2, 3, 8), "weight": make(3, 8)}
+    yield {"input": make(2, 3, 8), "normalized_shape": (3, 8)}
+
+
+def _layer_norm_cases(device: torch.device) -> list[Case]:
+    dtype, _, block, _ = scale_of(device)
+    return [Case("layer_norm", dtype, (block, block[1:], block[1:]))]
+
+
 def _rms_norm_cases(device: torch.device) -> list[Case]:
     dtype, row, block, _ = scale_of(device)
     return [Case("rms_norm", dtype, (shape, shape[1:])) for shape in (row, block)]
@@ -222,5 +293,35 @@ DECLARATIONS = (
         accuracy=Accuracy.POINTWISE,
         samples=lambda make: _sum_samples(make, "epsilon"),
         eager=always(_eager_fused),
+    ),
+    Declaration(
+        "layer_norm",
+        "`(input - mean) / sqrt(variance + eps) * weight + bias`",
+        (
+            Parameter("input", in_place=True),
+            Parameter("weight", default=None),
+            Parameter("bias", default=None),
+            Parameter("eps", Kind.NUMBER, 1e-5, trials=_EPS_TRIALS),
+            output(),
+            Parameter("normalized_shape", Kind.INTEGERS, None, keyword_only=True),
+        ),
+        infer=_infer_layer_norm,
+        reference=lambda *arguments: (_layer_norm(*arguments),),
+        samples=_layer_norm_samples,
+        details=(
+            "It is over `normalized_shape`, or else the shape of `weight` or `bias`, which may be "
+            "fp32, or else the last dimension. Torch's order works too, with any keywords."
+        ),
+        short_forms=(
+            ShortForm(("input", "normalized_shape", "weight", "bias", "eps", "out"), least=2),
+        ),
+        accuracy=Accuracy.POINTWISE,
+        sizes=_layer_norm_sizes,
+        direct=_direct_layer_norm,
+        flops=lambda input, *_: 7 * input.numel(),
+        eager=_eager_layer_norm,
+        cases=_layer_norm_cases,
+        differentiates_reference=True,
+        autocast=Autocast(widens_like="layer_norm"),
     ),
 )

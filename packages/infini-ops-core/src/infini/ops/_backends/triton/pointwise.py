@@ -48,6 +48,10 @@ def _apply(x: tl.tensor, y: tl.tensor, alpha: tl.tensor, FORMULA: tl.constexpr) 
         result = tl.where(quotient < 0, tl.ceil(quotient), tl.floor(quotient))
     elif FORMULA == "floor":
         result = _floor_quotient(x, y)
+    elif FORMULA == "gelu_none_mul":
+        result = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476)) * y
+    elif FORMULA == "gelu_tanh_mul":  # (1 + tanh(z)) / 2 is sigmoid(2 * z).
+        result = x / (1 + tl.exp(-1.5957691216057308 * x * (1 + 0.044715 * x * x))) * y
     else:
         tl.static_assert(FORMULA == "silu_mul")
         result = x / (1 + tl.exp(-x)) * y
@@ -185,10 +189,11 @@ def _cast(call: Call, BLOCK_SIZE: int) -> Launch:
     return _launch(BLOCK_SIZE, "cast", call.arguments[::-1])
 
 
-def _silu_and_mul(call: Call, BLOCK_SIZE: int) -> Launch:
-    input, out = call.arguments
+def _halves(call: Call, BLOCK_SIZE: int) -> Launch:
+    input, out = call["input"], call["out"]
+    formula = "silu_mul" if call.operator == "silu_and_mul" else f"gelu_{call['approximate']}_mul"
     offset = planning.multiple(out.shape[-1] * input.stride(-1), planning.lanes(input))
-    return _launch(BLOCK_SIZE, "silu_mul", [out, input, input], other="input", other_offset=offset)
+    return _launch(BLOCK_SIZE, formula, [out, input, input], other="input", other_offset=offset)
 
 
 def _declines_binary(call: Call) -> str | None:
@@ -209,5 +214,5 @@ def _implementation(name: str, launch: Callable[..., Launch], **fields: Any) -> 
 IMPLEMENTATIONS = [
     *(_implementation(n, _binary, declines=_declines_binary) for n in ("add", "sub", "mul", "div")),
     _implementation("cast", _cast),
-    _implementation("silu_and_mul", _silu_and_mul, unmeasured=True),
+    *(_implementation(n, _halves, unmeasured=True) for n in ("silu_and_mul", "gelu_and_mul")),
 ]

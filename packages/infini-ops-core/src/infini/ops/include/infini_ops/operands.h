@@ -29,6 +29,10 @@ namespace silu_and_mul {
 inline constexpr const char* kOperator = "silu_and_mul";
 inline constexpr int kInput = 0, kOut = 1;
 }
+namespace gelu_and_mul {
+inline constexpr const char* kOperator = "gelu_and_mul";
+inline constexpr int kInput = 0, kApproximate = 1, kOut = 2;
+}
 namespace add {
 inline constexpr const char* kOperator = "add";
 inline constexpr int kInput = 0, kOther = 1, kAlpha = 2, kOut = 3;
@@ -117,6 +121,10 @@ namespace fused_add_rms_norm {
 inline constexpr const char* kOperator = "fused_add_rms_norm";
 inline constexpr int kInput = 0, kResidual = 1, kWeight = 2, kEpsilon = 3;
 }
+namespace layer_norm {
+inline constexpr const char* kOperator = "layer_norm";
+inline constexpr int kInput = 0, kWeight = 1, kBias = 2, kEps = 3, kOut = 4, kNormalizedShape = 5;
+}
 namespace argmax {
 inline constexpr const char* kOperator = "argmax";
 inline constexpr int kInput = 0, kDim = 1, kKeepdim = 2, kOut = 3;
@@ -155,6 +163,8 @@ enum { INFINI_OPS_GELU_INPUT, INFINI_OPS_GELU_APPROXIMATE, INFINI_OPS_GELU_OUT }
 enum { INFINI_OPS_SWIGLU_INPUT, INFINI_OPS_SWIGLU_GATE, INFINI_OPS_SWIGLU_OUT };
 #define INFINI_OPS_SILU_AND_MUL_OPERATOR "silu_and_mul"
 enum { INFINI_OPS_SILU_AND_MUL_INPUT, INFINI_OPS_SILU_AND_MUL_OUT };
+#define INFINI_OPS_GELU_AND_MUL_OPERATOR "gelu_and_mul"
+enum { INFINI_OPS_GELU_AND_MUL_INPUT, INFINI_OPS_GELU_AND_MUL_APPROXIMATE, INFINI_OPS_GELU_AND_MUL_OUT };
 #define INFINI_OPS_ADD_OPERATOR "add"
 enum { INFINI_OPS_ADD_INPUT, INFINI_OPS_ADD_OTHER, INFINI_OPS_ADD_ALPHA, INFINI_OPS_ADD_OUT };
 #define INFINI_OPS_SUB_OPERATOR "sub"
@@ -199,6 +209,8 @@ enum { INFINI_OPS_RMS_NORM_INPUT, INFINI_OPS_RMS_NORM_WEIGHT, INFINI_OPS_RMS_NOR
 enum { INFINI_OPS_ADD_RMS_NORM_INPUT, INFINI_OPS_ADD_RMS_NORM_RESIDUAL, INFINI_OPS_ADD_RMS_NORM_WEIGHT, INFINI_OPS_ADD_RMS_NORM_EPS, INFINI_OPS_ADD_RMS_NORM_OUT, INFINI_OPS_ADD_RMS_NORM_RESIDUAL_OUT };
 #define INFINI_OPS_FUSED_ADD_RMS_NORM_OPERATOR "fused_add_rms_norm"
 enum { INFINI_OPS_FUSED_ADD_RMS_NORM_INPUT, INFINI_OPS_FUSED_ADD_RMS_NORM_RESIDUAL, INFINI_OPS_FUSED_ADD_RMS_NORM_WEIGHT, INFINI_OPS_FUSED_ADD_RMS_NORM_EPSILON };
+#define INFINI_OPS_LAYER_NORM_OPERATOR "layer_norm"
+enum { INFINI_OPS_LAYER_NORM_INPUT, INFINI_OPS_LAYER_NORM_WEIGHT, INFINI_OPS_LAYER_NORM_BIAS, INFINI_OPS_LAYER_NORM_EPS, INFINI_OPS_LAYER_NORM_OUT, INFINI_OPS_LAYER_NORM_NORMALIZED_SHAPE };
 #define INFINI_OPS_ARGMAX_OPERATOR "argmax"
 enum { INFINI_OPS_ARGMAX_INPUT, INFINI_OPS_ARGMAX_DIM, INFINI_OPS_ARGMAX_KEEPDIM, INFINI_OPS_ARGMAX_OUT };
 #define INFINI_OPS_ROTARY_EMBEDDING_OPERATOR "rotary_embedding"

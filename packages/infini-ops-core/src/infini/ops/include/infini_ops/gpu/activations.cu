@@ -106,6 +106,15 @@ KernelPtr PrepareSwiglu(const Request& request) {
   });
 }
 
+ElementwiseKernels GateKernels(const Request& request, const View& input) {
+  if (request.operator_name == op::silu_and_mul::kOperator)
+    return KernelsFor<Gate, Activation::kSilu, true>(input);
+  return request.call.values[op::gelu_and_mul::kApproximate].as.string ==
+                 std::string("tanh")
+             ? KernelsFor<Gate, Activation::kGeluTanh>(input)
+             : KernelsFor<Gate, Activation::kGelu>(input);
+}
+
 // The gate is the first half of each row.
 KernelPtr PrepareHalves(const Request& request) {
   using op::silu_and_mul::kInput;
@@ -113,7 +122,7 @@ KernelPtr PrepareHalves(const Request& request) {
   const int last = input.rank() - 1;
   const int64_t half = input.shape[last] / 2, offset = half * input.step(last);
   const Elementwise engine(
-      KernelsFor<Gate, Activation::kSilu, true>(input),
+      GateKernels(request, input),
       {View::Of(OutputOf(request.call)), input.Narrow(last, 0, half),
        input.Narrow(last, half, half)});
   return KernelOf([engine, offset](const InfiniOpsCall& call) {
@@ -126,7 +135,8 @@ const Serves kActivationEntries{{op::relu::kOperator, op::sigmoid::kOperator,
                                  op::silu::kOperator, op::gelu::kOperator},
                                 PrepareActivation};
 const Serves kSwigluEntries{{op::swiglu::kOperator}, PrepareSwiglu};
-const Serves kHalvesEntries{{op::silu_and_mul::kOperator}, PrepareHalves};
+const Serves kHalvesEntries{
+    {op::silu_and_mul::kOperator, op::gelu_and_mul::kOperator}, PrepareHalves};
 
 }  // namespace
 }  // namespace infini_ops
