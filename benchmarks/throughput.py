@@ -50,7 +50,7 @@ def bandwidth_rows() -> list[Row]:
     a, b, out = (randn(ROWS, WIDTH) for _ in range(3))
     row, wide = randn(WIDTH), torch.empty(ROWS, WIDTH, device="cuda")
     halves = [randn(ROWS, WIDTH // 2) for _ in range(2)]
-    ours = ops.Config(implementation_index=0, strict=True)
+    ours, triton = (ops.Config(implementation_index=index, strict=True) for index in (0, 10))
 
     def measure(
         case: str, operator: Any, *arguments: Any, bars: tuple[float, float] = (0.93, 1.0)
@@ -66,6 +66,8 @@ def bandwidth_rows() -> list[Row]:
         rate, ceiling = moved / tuned / 1e12, 2 * a.numel() * a.element_size() / copy / 1e12
         detail = f"{rate:.2f} TB/s in {slot_of(operator, *arguments)}"
         detail += f"; {moved / pinned / 1e12:.2f} pinned to 0"
+        if operator in (ops.layer_norm, ops.gelu_and_mul):
+            detail += f"; {moved / seconds(lambda: call(config=triton))[0] / 1e12:.2f} to 10"
         return Row(case, detail, f"{ceiling:.2f} TB/s", rate / ceiling, *bars)
 
     return [
@@ -77,7 +79,12 @@ def bandwidth_rows() -> list[Row]:
         measure("cat, dimension 0", ops.cat, [a[: ROWS // 2], b[: ROWS // 2]], 0, out),
         measure("cat, dimension 1", ops.cat, halves, 1, out),
         measure("rms_norm", ops.rms_norm, a, row, out),
+        measure("layer_norm", ops.layer_norm, a, row, row, 1e-5, out, bars=(0.92, 1.0)),
         measure("silu_and_mul", ops.silu_and_mul, a, halves[0]),
+        *(
+            measure(f"gelu_and_mul, {form}", ops.gelu_and_mul, a, form, halves[0], bars=(0.92, 1.0))
+            for form in ("none", "tanh")
+        ),
         measure(
             "copy, transposing", ops.copy, a.T, False, out.view(WIDTH, ROWS), bars=(0.80, 0.95)
         ),
