@@ -49,6 +49,8 @@ def typical_sample(name, target):
 @each_operator
 @each_dtype
 def test_samples_in_every_layout(target, name, dtype):
+    if target.maker == "vendor" and dtype is torch.float32 and name in ATTENTIONS:
+        pytest.skip("these kernels take 16-bit tensors")
     rng, checked = random.Random(name), 0
     for keywords in samples(name, target, dtype):
         layouts = [*LAYOUTS.values(), lambda values: random_layout(values, rng)]
@@ -61,7 +63,7 @@ def test_samples_in_every_layout(target, name, dtype):
             for layout in layouts:
                 with target.unless_declined():
                     check_guarded(target.call, name, keywords, made, wanted, layout)
-    assert checked or (target.maker == "vendor" and dtype is torch.float32 and name in ATTENTIONS)
+    assert checked
 
 
 @each_operator

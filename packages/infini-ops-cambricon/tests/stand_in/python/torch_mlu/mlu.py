@@ -37,7 +37,7 @@ class Event:
     def __init__(self, enable_timing=False):
         self._is_timed = enable_timing
 
-    def record(self):
+    def record(self, stream=None):
         self._seconds = time.perf_counter()
 
     def synchronize(self):

@@ -167,8 +167,11 @@ def _infer_layer_norm(
 
 def _layer_norm(input: Tensor, weight: Any, bias: Any, eps: float, _: Any, given: Any) -> Tensor:
     wide = widen(input)
-    affine = (None if tensor is None else tensor.to(wide.dtype) for tensor in (weight, bias))
-    return torch.layer_norm(wide, _normalized_shape(input, weight, bias, given), *affine, eps=eps)
+    shape = _normalized_shape(input, weight, bias, given)
+    weight, bias = (None if tensor is None else tensor.to(wide.dtype) for tensor in (weight, bias))
+    if weight is None and bias is not None:  # Torch's second derivative on CUDA needs a weight.
+        weight = torch.ones_like(bias)
+    return torch.layer_norm(wide, shape, weight, bias, eps)
 
 
 def _direct_layer_norm(call: Call) -> Run | None:

@@ -92,9 +92,11 @@ class Runtime:
         module = device_module(device)
         if hasattr(module, "Event"):
             start, end = module.Event(enable_timing=True), module.Event(enable_timing=True)
-            start.record()
+            # Left to find the stream, each `record` takes torch 20 microseconds.
+            stream = [module.current_stream(device)] if hasattr(module, "current_stream") else []
+            start.record(*stream)
             work()
-            end.record()
+            end.record(*stream)
             end.synchronize()
             return float(start.elapsed_time(end)) / 1e3
         synchronize = getattr(module, "synchronize", lambda: None)

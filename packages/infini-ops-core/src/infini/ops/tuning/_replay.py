@@ -15,7 +15,9 @@ from infini.ops.tuning._store import WRITER_NAME
 
 _MOST_SAVED_SECONDS = 2e-6
 _LONGEST_SECONDS = 50e-6  # Past this the gaps hardly count.
-_MARGIN = 0.01  # By which another must beat the leader.
+# By which another must beat the leader. A chain of overlapping launches is that much quicker in
+# some replays than in others.
+_MARGIN_SECONDS = 0.25e-6
 
 
 def is_alone() -> bool:
@@ -51,5 +53,5 @@ def settled(
     least = min(saved.values())
     times = {name: seconds - saved.get(name[:2], least) for name, seconds in queued.items()}
     leader = next(iter(queued))
-    order = sorted(times, key=lambda name: times[name] * (1 - _MARGIN * (name == leader)))
+    order = sorted(times, key=lambda name: times[name] - _MARGIN_SECONDS * (name == leader))
     return {name: times[name] for name in order}

@@ -107,7 +107,8 @@ class Routing:
 
     def to_torch(self) -> Route:
         overload = self._overload
-        if not self._is_possible or self._controls or (self._outputs and not overload.can_write):
+        can_write = overload.is_pointwise or overload.writes_on
+        if not self._is_possible or self._controls or (self._outputs and not can_write):
             return self.closed
         inputs = overload.inputs if self._outputs else overload.twin_inputs
         sources = {name: source for name, source in self._sources.items() if source}

@@ -53,10 +53,10 @@ def allocate(overload: Overload, inputs: list[Any]) -> Any:
 
 def may_write(overload: Overload, outputs: Sequence[Tensor], dtypes: Sequence[Any]) -> bool:
     """Whether its `out=` overload may, given outputs of the right shapes for these results."""
-    if overload.is_pointwise or not overload.can_write:
+    if overload.is_pointwise or not overload.writes_on:
         return overload.is_pointwise
     return [output.dtype for output in outputs] == list(dtypes) and all(
-        output.is_contiguous() and output.device.type in ("cpu", "cuda") for output in outputs
+        output.is_contiguous() and output.device.type in overload.writes_on for output in outputs
     )
 
 

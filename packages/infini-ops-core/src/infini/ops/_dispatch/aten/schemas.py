@@ -51,7 +51,8 @@ class Overload(NamedTuple):
     is_pointwise: bool
     is_random: bool
     has_dynamic_shape: bool  # Its results' shapes depend on its tensors' contents.
-    can_write: bool  # Its `out=` overload is sound, given contiguous outputs that fit exactly.
+    # The device types where its `out=` overload is sound, given contiguous outputs that fit.
+    writes_on: tuple[str, ...]
 
 
 def _arguments(operator: Any) -> tuple[Argument, ...] | None:
@@ -111,14 +112,15 @@ def _is_twin(inputs: Sequence[Argument], others: Sequence[Argument]) -> bool:
     return list(map(essence, rest)) == list(map(essence, inputs))
 
 
-def _traits(writing: Any, twin: Any, is_factory: bool) -> tuple[bool, bool, bool, bool, bool]:
+def _traits(writing: Any, twin: Any, is_factory: bool) -> tuple[Any, ...]:
     tags, has_kernel = {*writing.tags, *twin.tags}, torch._C._dispatch_has_kernel_for_dispatch_key
     is_pointwise, is_random = torch.Tag.pointwise in twin.tags, _RANDOM in tags
     has_dynamic_shape = torch.Tag.dynamic_output_shape in tags
     # Those with a kernel of their own are what their twins call. A reduced loss resizes its output.
-    is_primary = has_kernel(writing.name(), "CPU") and not re.search("loss|entropy", twin.name())
-    can_write = is_pointwise or (is_primary and not (has_dynamic_shape or is_random or is_factory))
-    return is_factory, is_pointwise, is_random, has_dynamic_shape, can_write
+    devices = tuple(key.lower() for key in ("CPU", "CUDA") if has_kernel(writing.name(), key))
+    if has_dynamic_shape or is_random or is_factory or re.search("loss|entropy", twin.name()):
+        devices = ()
+    return is_factory, is_pointwise, is_random, has_dynamic_shape, devices
 
 
 def read_overloads(name: str) -> list[Overload]:
