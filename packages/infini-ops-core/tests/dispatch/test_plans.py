@@ -11,6 +11,7 @@ import torch
 
 import infini.ops as ops
 from infini.ops import _native
+from infini.ops._collector import collections_paused
 from infini.ops.plugin import Implementation
 from support import DEVICES, pinned, run_python
 from support.backends import BAD_ALPHA, NATIVE_SLOT, WAIT_ALPHA, plain_add
@@ -63,9 +64,10 @@ def test_clear_cache_reaches_every_thread(builds):
 def test_plans_keep_no_tensor_alive():
     x, out = torch.ones(3), torch.ones(3)
     counts = sys.getrefcount(x), sys.getrefcount(out)
-    for _ in range(3):
-        ops.add(x, x, out), ops.cat([x, x]), ops.matmul(x, x), ops.rms_norm(x, x, out)
-    assert (sys.getrefcount(x), sys.getrefcount(out)) == counts
+    with collections_paused():
+        for _ in range(3):
+            ops.add(x, x, out), ops.cat([x, x]), ops.matmul(x, x), ops.rms_norm(x, x, out)
+        assert (sys.getrefcount(x), sys.getrefcount(out)) == counts
 
 
 class MallocInfo(ctypes.Structure):

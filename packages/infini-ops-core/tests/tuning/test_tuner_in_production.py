@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import infini.ops as ops
 from infini.ops._registry.registry import REGISTRY
 from infini.ops.plugin import Implementation
-from infini.ops.tuning import _manager, _race
+from infini.ops.tuning import _race, _tuner
 from infini.ops.tuning._queries import describe_call
 from infini.ops.tuning._signature import signature
 from infini.ops.tuning._tuner import memory_needed
@@ -239,7 +239,7 @@ def test_what_is_tuned_does_not_depend_on_the_first_calls_values(install):
 
 def test_past_the_memory_budget_the_default_serves(install, monkeypatch):
     install("acme", Implementation("add", 21, plain_add))
-    monkeypatch.setattr(_manager, "MEMORY_BUDGET", 1 << 20)
+    monkeypatch.setattr(_tuner, "MEMORY_BUDGET", 1 << 20)
     buffer = torch.ones(1 << 20)
     assert ops.explain(ops.add, buffer, 1).source == "default"
     assert ops.explain(ops.add, buffer[::8], 1).source == "default"  # It counts the gaps.
@@ -286,7 +286,7 @@ def test_a_cold_write_into_a_cache_that_fills_most_of_the_device():
     before = torch.cuda.memory_allocated()
     ops.copy(row, out=cache[:, 3])
     ops.copy(row, out=cache[5])
-    assert torch.cuda.max_memory_allocated() - before < _manager.MEMORY_BUDGET
+    assert torch.cuda.max_memory_allocated() - before < _tuner.MEMORY_BUDGET
     changed = torch.cat([part.amax(2) == 2 for part in cache.split(1024)])
     assert (changed.sum().item(), changed[:, 3].all(), changed[5].all()) == (blocks + 511, 1, 1)
 

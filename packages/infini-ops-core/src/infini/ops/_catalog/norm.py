@@ -188,7 +188,8 @@ def _direct_layer_norm(call: Call) -> Run | None:
 
 
 def _eager_layer_norm(call: Call) -> Run:
-    shape = _normalized_shape(*call.arguments[:3], call["normalized_shape"])
+    input, weight, bias, *_, given = call.arguments
+    shape = _normalized_shape(input, weight, bias, given)
     return lambda input, weight, bias, eps, *_: torch.layer_norm(input, shape, weight, bias, eps)
 
 

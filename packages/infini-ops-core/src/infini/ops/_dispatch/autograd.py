@@ -150,7 +150,7 @@ def _filled(values: Sequence[Any], tensors: Iterator[Tensor]) -> list[Any]:
     def fill(value: Any) -> Any:
         if isinstance(value, _Outline):
             return next(tensors)
-        return tuple(map(fill, value)) if isinstance(value, tuple) else value
+        return tuple(_filled(value, tensors)) if isinstance(value, tuple) else value
 
     return list(map(fill, values))
 

@@ -71,25 +71,25 @@ def _view(
 _parsed = functools.lru_cache(maxsize=1024)(json.loads)
 
 
+def _unpack(item: Any, bases: list[Tensor], passed: Mapping[str, Iterator[Any]]) -> Any:
+    match item:
+        case list():
+            return [_unpack(part, bases, passed) for part in item]
+        case {"view": [index, *rest]}:
+            return _view(bases[index], *_unpack(rest, bases, passed))
+        case {"dtype": name}:
+            return getattr(torch, name)
+        case {"complex": parts}:
+            return complex(*parts)
+        case dict():
+            return next(passed[next(iter(item))])
+    return item
+
+
 def _run(bases: list[Tensor], tensors: list[Tensor], integers: list[int], call: str) -> None:
     passed: dict[str, Iterator[Any]] = {"tensor": iter(tensors), "integer": iter(integers)}
-
-    def unpack(item: Any) -> Any:
-        match item:
-            case list():
-                return [unpack(part) for part in item]
-            case {"view": [index, *rest]}:
-                return _view(bases[index], *unpack(rest))
-            case {"dtype": name}:
-                return getattr(torch, name)
-            case {"complex": parts}:
-                return complex(*parts)
-            case dict():
-                return next(passed[next(iter(item))])
-        return item
-
     name, packed, controls = _parsed(call)
-    RUNNERS[name](tuple(unpack(packed)), controls)
+    RUNNERS[name](tuple(_unpack(packed, bases, passed)), controls)
 
 
 def define(library: Any) -> None:

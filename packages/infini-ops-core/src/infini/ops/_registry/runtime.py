@@ -114,7 +114,7 @@ class Runtime:
         module = device_module(device)
         if not (hasattr(module, "_sleep") and hasattr(module, "Event")):
             return False
-        module._sleep(int(seconds * _cycles_per_second(device)))
+        module._sleep(1 + int(seconds * _cycles_per_second(device)))  # torch-npu refuses 0.
         return True
 
     def captured(

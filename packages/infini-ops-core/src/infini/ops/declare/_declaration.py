@@ -79,7 +79,7 @@ class _Settled:
     """Fills its cached properties at once: Dynamo fails on one that is first read in a trace."""
 
     def __post_init__(self) -> None:
-        for name, compute in _cached_properties(type(self)):
+        for name, compute in _cached_properties(type(self)):  # type: ignore[arg-type]
             vars(self)[name] = compute(self)
 
 

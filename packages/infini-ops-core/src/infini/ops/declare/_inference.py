@@ -16,9 +16,10 @@ Compute = Callable[..., Sequence[Any]]
 
 
 def map_tensors(change: Callable[[Tensor], Any], values: Sequence[Any]) -> list[Any]:
+    # A closure that called itself would be a cycle, and keep tensors until a collection.
     def visit(value: Any) -> Any:
         if isinstance(value, (list, tuple)):
-            return tuple(map(visit, value))
+            return tuple(map_tensors(change, value))
         return change(value) if isinstance(value, Tensor) else value
 
     return list(map(visit, values))

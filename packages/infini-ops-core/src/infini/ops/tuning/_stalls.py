@@ -15,6 +15,7 @@ from infini.ops._registry.platform import Platform
 from infini.ops._registry.slot import Candidate
 from infini.ops.declare._call import Call
 from infini.ops.declare._checking import check
+from infini.ops.declare._inference import map_tensors
 from infini.ops.declare._sizes import span_bytes
 from infini.ops.tuning._entry import Outcome
 from infini.ops.tuning._signature import signature
@@ -40,17 +41,13 @@ def _shortened(tensor: torch.Tensor, dims: Sequence[int], by: int) -> torch.Tens
 def _resized(call: Call, size: int, place: int | None, by: int) -> Call:
     """With `by` fewer wherever a tensor has that size: at `place` from its end, or anywhere."""
 
-    def shorten(value: object) -> object:
-        if isinstance(value, tuple):
-            return tuple(map(shorten, value))
-        if not isinstance(value, torch.Tensor):
-            return value
+    def shorten(value: torch.Tensor) -> torch.Tensor:
         dims = [d for d in range(-value.dim(), 0) if value.shape[d] == size and place in (None, d)]
         return _shortened(value, dims, by) if dims else value
 
     declaration = call.declaration
     arguments = tuple(
-        value if parameter.is_weight else shorten(value)
+        value if parameter.is_weight else map_tensors(shorten, [value])[0]
         for parameter, value in zip(declaration.canonical, call.arguments, strict=True)
     )
     allocating_only = [None] * (len(declaration.parameters) - len(arguments))

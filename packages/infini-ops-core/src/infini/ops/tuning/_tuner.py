@@ -13,6 +13,7 @@ from infini.ops._registry.platform import Platform
 from infini.ops._registry.slot import TORCH_SLOT
 from infini.ops.declare._call import Call
 from infini.ops.declare._declaration import Parameter
+from infini.ops.declare._inference import map_tensors
 from infini.ops.declare._sizes import span_bytes
 from infini.ops.tuning import _replay
 from infini.ops.tuning._candidates import offered, requested
@@ -45,11 +46,9 @@ def measurable(call: Call) -> Call | None:
         return None
 
     def compact(parameter: Parameter, value: object) -> object:
-        if isinstance(value, list | tuple):
-            return tuple(compact(parameter, item) for item in value)
-        if isinstance(value, torch.Tensor) and not copies_values(call, parameter, value):
-            return compacted(value)
-        return value
+        return map_tensors(
+            lambda t: t if copies_values(call, parameter, t) else compacted(t), [value]
+        )[0]
 
     given = zip(declaration.canonical, call.arguments, strict=True)
     return call._with([compact(p, substitutes.get(p.name, value)) for p, value in given])

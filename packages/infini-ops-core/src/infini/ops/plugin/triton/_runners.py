@@ -19,6 +19,13 @@ Grid = tuple[int, int, int]
 _interpreter_lock = threading.Lock()
 
 
+def _value_of(leaf: Leaf | list[Leaf], arguments: Sequence[Any]) -> Any:
+    if isinstance(leaf, list):
+        return tuple(_value_of(item, arguments) for item in leaf)
+    value = leaf.value if leaf.position < 0 else arguments[leaf.position]
+    return ctypes.c_float(value).value if leaf.type == "fp32" else value
+
+
 class _PythonRunner:
     def __init__(
         self, launch: Callable[..., Any], leaves: Sequence[Leaf | list[Leaf]], note: str
@@ -26,13 +33,7 @@ class _PythonRunner:
         self._launch, self._leaves, self.note = launch, leaves, note
 
     def __call__(self, *arguments: Any) -> None:
-        def value_of(leaf: Leaf | list[Leaf]) -> Any:
-            if isinstance(leaf, list):
-                return tuple(map(value_of, leaf))
-            value = leaf.value if leaf.position < 0 else arguments[leaf.position]
-            return ctypes.c_float(value).value if leaf.type == "fp32" else value
-
-        self._launch(*map(value_of, self._leaves))
+        self._launch(*(_value_of(leaf, arguments) for leaf in self._leaves))
 
 
 def compiled_runner(
