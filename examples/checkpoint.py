@@ -1,4 +1,4 @@
-"""Reads a Hugging Face checkpoint for `generate.py`, with its projections fused."""
+"""Reads a Hugging Face checkpoint for `generate.py`."""
 
 from __future__ import annotations
 
@@ -39,20 +39,21 @@ class Layer:
         config, prefix, size = model.config, f"model.layers.{index}.", model.head_size
         width, inner = config["hidden_size"], config["intermediate_size"]
 
-        def fused(pattern: str, inputs: int, has_bias: Any, **rows: int) -> tuple[Tensor, Any]:
+        def linears(pattern: str, inputs: int, has_bias: Any, **rows: int) -> list[Any]:
+            """Their weights, then their biases."""
             names = {prefix + pattern.format(name): count for name, count in rows.items()}
-            weight = torch.cat([read(f"{name}.weight", n, inputs) for name, n in names.items()])
-            biases = [read(f"{name}.bias", n) for name, n in names.items() if has_bias]
-            return weight, torch.cat(biases) if biases else None
+            weights = [read(f"{name}.weight", n, inputs) for name, n in names.items()]
+            return weights + [
+                read(f"{name}.bias", n) if has_bias else None for name, n in names.items()
+            ]
 
         attention, mlp, kind = "self_attn.{}_proj", "mlp.{}_proj", config["model_type"]
         queries, keys = model.heads * size, model.kv_heads * size
         bias, mlp_bias = config.get("attention_bias"), config.get("mlp_bias")
-        qkv = {"q": queries, "k": keys, "v": keys}
-        self.qkv, self.qkv_bias = fused(attention, width, bias or kind == "qwen2", **qkv)
-        self.output, self.output_bias = fused(attention, queries, bias, o=width)
-        self.gate_up, self.gate_up_bias = fused(mlp, width, mlp_bias, gate=inner, up=inner)
-        self.down, self.down_bias = fused(mlp, inner, mlp_bias, down=width)
+        self.qkv = linears(attention, width, bias or kind == "qwen2", q=queries, k=keys, v=keys)
+        self.output = linears(attention, queries, bias, o=width)
+        self.gate_up = linears(mlp, width, mlp_bias, gate=inner, up=inner)
+        self.down = linears(mlp, inner, mlp_bias, down=width)
         self.attention_norm = read(prefix + "input_layernorm.weight", width)
         self.mlp_norm = read(prefix + "post_attention_layernorm.weight", width)
         self.q_norm, self.k_norm = (
@@ -92,7 +93,7 @@ class Checkpoint:
             self.head = read("lm_head.weight", vocabulary, width)
 
     def angles(self, count: int) -> Tensor:
-        """The cosines, then the sines, for that many positions."""
+        """For each of that many positions, its cosines and its sines."""
         rope = self._rope
         base = rope.get("rope_theta") or self.config.get("rope_theta", 10000)
         rates = base ** -(torch.arange(0, self.head_size, 2) / self.head_size)
@@ -100,7 +101,7 @@ class Checkpoint:
             turns = rates * rope["original_max_position_embeddings"] / (2 * math.pi)
             low, high = rope["low_freq_factor"], rope["high_freq_factor"]
             rates = (rates / rope["factor"]).lerp(rates, ((turns - low) / (high - low)).clamp(0, 1))
-        angles = torch.arange(count)[:, None] * rates
+        angles = torch.arange(count)[:, None] * rates.repeat(2)
         return torch.cat([angles.cos(), angles.sin()], 1).to(self.head)
 
     def encode(self, text: str) -> list[int]:

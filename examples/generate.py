@@ -23,6 +23,7 @@ import infini.ops as ops
 
 # From a layer's number and its queries, keys and values, to its attention.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+CONSTANT: dict[str, Any] = {"constant_weights": True}
 
 
 class Batch:
@@ -44,25 +45,29 @@ class Batch:
         self.lengths = torch.tensor([len(p) for p in prompts], dtype=torch.int32, device=device)
         self.angles = model.angles(self.slots.shape[1])
 
+    def _normed(self, project: Any, x: Tensor, weight: Tensor, *factors: Any) -> Any:
+        """The kernels fold the norm into the product of one row only."""
+        if len(x) == 1:
+            return project(x, *factors, norm_weight=weight, eps=self.model.eps, **CONSTANT)
+        return project(ops.rms_norm(x, weight, self.model.eps), *factors, **CONSTANT)
+
     def _hidden(self, tokens: Tensor, positions: Tensor, slots: Tensor, attend: Attend) -> Tensor:
-        model, size = self.model, self.model.head_size
-        residual = ops.embedding(tokens, model.embedding)
-        x = ops.rms_norm(residual, model.layers[0].attention_norm, model.eps)
-        next_norms = [*(layer.attention_norm for layer in model.layers[1:]), model.norm]
-        for i, layer in enumerate(model.layers):
-            heads = ops.linear(x, layer.qkv, layer.qkv_bias).view(len(x), -1, size)
-            q, k, v = heads.split_with_sizes((model.heads, model.kv_heads, model.kv_heads), 1)
-            if layer.q_norm is not None and layer.k_norm is not None:
-                ops.rms_norm(q, layer.q_norm, model.eps, out=q)
-                ops.rms_norm(k, layer.k_norm, model.eps, out=k)
-            ops.rotary_embedding(positions, q, k, self.angles, size, True)
-            ops.reshape_and_cache_flash(k, v, slots, None, None, "auto", *self.caches[i])
-            x = ops.linear(attend(i, q, k, v).view(len(x), -1), layer.output, layer.output_bias)
-            ops.fused_add_rms_norm(x, residual, layer.mlp_norm, model.eps)
-            x = ops.silu_and_mul(ops.linear(x, layer.gate_up, layer.gate_up_bias))
-            x = ops.linear(x, layer.down, layer.down_bias)
-            ops.fused_add_rms_norm(x, residual, next_norms[i], model.eps)
+        model, x = self.model, ops.embedding(tokens, self.model.embedding)
+        cos, sin = ops.embedding(positions, self.angles)[None].chunk(2, -1)
+        for i, (layer, caches) in enumerate(zip(model.layers, self.caches, strict=True)):
+            products = self._normed(ops.qkv_linear, x, layer.attention_norm, *layer.qkv)
+            q, k, v = (heads.view(1, len(x), -1, model.head_size) for heads in products)
+            norms = layer.q_norm, layer.k_norm, model.eps, 0
+            q, k = ops.fused_rotary(q, k, cos, sin, False, *norms, v, slots, *caches)
+            y = attend(i, q[0], k[0], v[0]).view(len(x), -1)
+            x = ops.fused_linear(y, *layer.output, x, **CONSTANT)
+            y = self._normed(ops.gated_linear, x, layer.mlp_norm, *layer.gate_up)
+            x = ops.fused_linear(y, *layer.down, x, **CONSTANT)
         return x
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self._normed(ops.fused_linear, hidden, self.model.norm, self.model.head)
+        return logits
 
     def prefill(self) -> Tensor:
         """The logits of each prompt's next token."""
@@ -81,7 +86,7 @@ class Batch:
             )
 
         hidden = self._hidden(tokens, positions, self.slots[rows, positions], attend)
-        return ops.linear(ops.embedding(ends[1:] - 1, hidden), self.model.head)
+        return self._logits(ops.embedding(ends[1:] - 1, hidden))
 
     def decode(self, tokens: Tensor) -> Tensor:
         """Appends a token to each sequence. The host reads nothing, so a graph can hold it."""
@@ -98,7 +103,7 @@ class Batch:
             )
 
         slots = self.slots.gather(1, positions[:, None]).view(-1)
-        return ops.linear(self._hidden(tokens, positions, slots, attend), self.model.head)
+        return self._logits(self._hidden(tokens, positions, slots, attend))
 
 
 @torch.inference_mode()

@@ -158,8 +158,8 @@ __global__ void __launch_bounds__(WarpsFor(kDepth) * kWarpSize, 1)
   const int g = lane / 4, t = lane % 4;
   const uint32_t ring = SharedAddress(results + warp);
 
-  if (a.leaves_room) LetNextKernelStart();
   WaitForPreviousKernel();
+  if (a.leaves_room) LetNextKernelStart();
   const KeyRange keys = p.KeysOf(part.sequence);
   const int diagonal = p.Diagonal(p.queries, keys);
   const int first_seen = max(0, diagonal + part.query(0) - p.left);
@@ -291,7 +291,8 @@ __global__ void __launch_bounds__(256, 1)
   const AttentionProblem& p = a.problem;
   const int64_t first = int64_t{blockIdx.x} * a.splits;
   const int token = blockIdx.x / p.heads;
-  FollowPreviousKernel();
+  LetNextKernelStart();  // A product can then load its weights meanwhile.
+  WaitForPreviousKernel();
   Mass total{kLowest, 0};
   float sum = 0;
   for (int split = 0; split < a.splits; split += kInFlight) {

@@ -250,9 +250,14 @@ Launcher::Launcher(const void* symbol, int64_t blocks, int threads_x,
   options_.starts_early =
       options.starts_early &&
       function_.Attribute(CU_FUNC_ATTRIBUTE_PTX_VERSION) >= 90;
-  // Plans share the function, so only sizes past the default limit may set it.
-  if (options.shared_bytes > 48 << 10)
+  if (options.shared_bytes <= 48 << 10) return;  // The default limit.
+  // Plans share the function, so its limit only ever rises.
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  if (options.shared_bytes >
+      function_.Attribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)) {
     function_.ReserveSharedMemory(options.shared_bytes);
+  }
 }
 
 void Launcher::operator()(void* parameter, void* stream) const {

@@ -48,10 +48,6 @@ __device__ void StoreResult(const FlatArguments& p, int row, int column,
   *reinterpret_cast<T*>(p.d.At(row, column)) = T(sum);
 }
 
-__device__ uint4 LoadCached(const char* address, bool wanted) {
-  return wanted ? *reinterpret_cast<const uint4*>(address) : uint4{};
-}
-
 // One row, and a block to each column of `b`, which is dense along K.
 template <typename T>
 __global__ void __launch_bounds__(kMaxThreads / 2, 2)

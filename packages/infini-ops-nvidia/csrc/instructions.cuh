@@ -34,6 +34,10 @@ __device__ inline uint4 LoadOnce(const char* address, bool wanted = true) {
   return words;
 }
 
+__device__ inline uint4 LoadCached(const char* address, bool wanted) {
+  return wanted ? *reinterpret_cast<const uint4*>(address) : uint4{};
+}
+
 // `sums[16, 8] += a[16, 16] @ b[16, 8]` over a warp. With `g = lane / 4` and
 // `t = lane % 4 * 2`, a lane holds pairs that start at:
 //   a: [g, t], [g + 8, t], [g, t + 8], [g + 8, t + 8]

@@ -49,8 +49,8 @@ void FetchingAhead(const char* next, int64_t size, Step step) {
 }
 
 template <typename T, typename W>
-void Scale(const T* x, float scale, const W* weight, T* out, int64_t width,
-           const char* next) {
+void Scale(const T* x, float scale, const W* weight, float offset, T* out,
+           int64_t width, const char* next) {
   if (!weight) {
     return FetchingAhead<sizeof(T)>(next, width, [=](int64_t i, int count) {
       Store(out + i, Load(x + i, count) * scale, count);
@@ -63,12 +63,15 @@ void Scale(const T* x, float scale, const W* weight, T* out, int64_t width,
             const auto [low, high] = LoadPairs(x + 2 * i, count);
             const Pairs by = LoadPairs(weight + 2 * i, count);
             StorePairs(out + 2 * i,
-                       {low * scale * by.low, high * scale * by.high}, count);
+                       {low * scale * (by.low + offset),
+                        high * scale * (by.high + offset)},
+                       count);
           });
     }
   }
   FetchingAhead<sizeof(T)>(next, width, [=](int64_t i, int count) {
-    Store(out + i, Load(x + i, count) * scale * Load(weight + i, count), count);
+    const Floats by = Load(weight + i, count) + offset;
+    Store(out + i, Load(x + i, count) * scale * by, count);
   });
 }
 
@@ -84,7 +87,8 @@ template <typename T, typename W>
   DenseRows<W> weights(norm.weight, DataOrNull(call.values[roles.weight]));
   const W* weight =
       IsTensor(call.values[roles.weight]) ? weights.Read(0) : nullptr;
-  const float eps = NumberOf(call.values[roles.eps]);
+  const float eps = NumberOf(call.values[roles.eps]),
+              offset = roles.WeightOffset(call);
 
   for (int64_t row = begin; row < end; ++row) {
     const T* x = inputs.Read(row);
@@ -100,7 +104,9 @@ template <typename T, typename W>
     }
     const float scale = 1 / std::sqrt(SumOfSquares(x, width) / width + eps);
     const char* next = inputs.Start(std::min(row + 1, end - 1));
-    outs.Write(row, [&](T* out) { Scale(x, scale, weight, out, width, next); });
+    outs.Write(row, [&](T* out) {
+      Scale(x, scale, weight, offset, out, width, next);
+    });
   }
 }
 
@@ -128,7 +134,7 @@ KernelPtr PrepareRmsNorm(const Request& request) {
   });
 }
 
-const Serves kRmsNormEntries{{{op::rms_norm::kOperator, 2},
+const Serves kRmsNormEntries{{{op::rms_norm::kOperator, 3},
                               {op::add_rms_norm::kOperator, 2},
                               op::fused_add_rms_norm::kOperator},
                              PrepareRmsNorm};

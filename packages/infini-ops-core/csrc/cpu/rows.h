@@ -136,9 +136,10 @@ class IndexTensor {
   }
 
   void RequireUnder(const InfiniOpsValue& value, int64_t limit,
-                    const char* name) const {
+                    const char* name, bool skips_negative = false) const {
     for (int64_t i = 0; i < count(); ++i) {
-      if (const int64_t index = At(value, i); index < 0 || index >= limit) {
+      const int64_t index = At(value, i);
+      if ((index < 0 && !skips_negative) || index >= limit) {
         throw Error(INFINI_OPS_BAD_INDEX, std::string("`") + name +
                                               "` must be from 0 to " +
                                               std::to_string(limit - 1));

@@ -130,8 +130,9 @@ def test_declared_reference_is_right_and_accepts_the_slot(target, name, dtype):
     declaration = DECLARATIONS[name]
     for keywords in samples(name, target, dtype):
         actual = target.call(name, **keywords)
-        values = bind(declaration, (), keywords)[: declaration.writable[0][0]]
-        (reference,) = declaration.reference(*values, actual)
+        values = bind(declaration, (), keywords)[: len(declaration.canonical)]
+        values[declaration.writable[0][0]] = actual
+        (reference,) = declaration.reference(*values)
         assert_right(name, reference.to(actual.dtype), expected(name, **keywords))
         assert mismatch(actual, reference, tolerance(declaration.accuracy, actual.dtype)) is None
 

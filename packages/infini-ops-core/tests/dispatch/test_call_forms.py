@@ -131,7 +131,7 @@ def test_active_implementation_indices(install):
 def test_operators_are_ordinary_objects():
     assert pickle.loads(pickle.dumps(ops.add)) is copy.deepcopy(ops.add) is ops.add
     assert list(inspect.signature(ops.add).parameters)[:4] == ["input", "other", "alpha", "out"]
-    assert "rms_norm(input, weight, eps=1e-06, out=None)" in ops.rms_norm.__doc__
+    assert "rms_norm(input, weight, eps=1e-06, out=None, *" in ops.rms_norm.__doc__
 
 
 def test_config_selects_and_the_keyword_wins(install):

@@ -93,13 +93,14 @@ def test_it_is_planned_or_refused_as_on_the_full_path(install, selections, monke
             return repr(error)
 
     # It writes nothing, and slot 8 gets the signatures that have no entry.
-    install("spy", Implementation(name, 21, prepare=prepare))
+    version = DECLARATIONS[name].schema_version
+    install("spy", Implementation(name, 21, prepare=prepare, schema_version=version))
     monkeypatch.setenv("INFINI_OPS_TUNING", "frozen")
     samples = float_samples(DECLARATIONS[name], lambda *shape: torch.zeros(shape))
     quick = 0
     for sample in samples:
         ops.tuning.record(operator, **sample, implementation_index=21)
-        for _ in range(12):
+        for _ in range(20):
             keywords = resized(sample, rng)
             _native.drop_plans(operator)
             wanted = outcome(keywords)

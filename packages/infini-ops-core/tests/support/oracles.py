@@ -38,8 +38,10 @@ ORACLES = {
     "bmm": lambda input, mat2: input @ mat2,
     "addmm": lambda input, mat1, mat2, beta=1, alpha=1: _gemm(mat1, mat2, input, alpha, beta),
     "linear": lambda input, weight, bias=None: _gemm(input, weight, bias, trans_b=weight.dim() > 1),
-    "rms_norm": lambda input, weight, eps=1e-6: (
-        input / ((input**2).mean(-1, keepdim=True) + eps).sqrt() * (1 if weight is None else weight)
+    "rms_norm": lambda input, weight, eps=1e-6, weight_offset=0: (
+        input
+        / ((input**2).mean(-1, keepdim=True) + eps).sqrt()
+        * (1 if weight is None else weight + weight_offset)
     ),
     "silu_and_mul": _silu_and_mul,
 }

@@ -262,6 +262,29 @@ def embedding(
 
 class Embedding(OperatorClass): ...
 
+def fused_rotary(
+    query: Tensor,
+    key: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool | int = False,
+    query_weight: Tensor | None = None,
+    key_weight: Tensor | None = None,
+    eps: complex = 1e-06,
+    weight_offset: float = 0.0,
+    value: Tensor | None = None,
+    slot_mapping: Tensor | None = None,
+    key_cache: Tensor | None = None,
+    value_cache: Tensor | None = None,
+    query_out: Tensor | None = None,
+    key_out: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> tuple[Tensor, Tensor]:
+    """Computes `query` and `key`, normalised and rotated, and writes that key and `value` to the
+    caches."""
+
+class FusedRotary(OperatorClass): ...
+
 def reshape_and_cache_flash(
     key: Tensor,
     value: Tensor,
@@ -423,6 +446,8 @@ def rms_norm(
     weight: Tensor | None,
     eps: complex = 1e-06,
     out: Tensor | None = None,
+    *,
+    weight_offset: float = 0.0,
     **controls: Unpack[_Controls],
 ) -> Tensor:
     """Computes `input / sqrt(mean(input ** 2) + eps) * weight` over the last dimension."""
@@ -495,6 +520,61 @@ def layer_norm(
 ) -> Tensor: ...
 
 class LayerNorm(OperatorClass): ...
+
+def fused_linear(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    eps: complex = 1e-06,
+    weight_offset: float = 0.0,
+    constant_weights: bool | int = False,
+    out: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> Tensor:
+    """Computes `linear(input, weight, bias) + residual`."""
+
+class FusedLinear(OperatorClass): ...
+
+def gated_linear(
+    input: Tensor,
+    gate_weight: Tensor,
+    up_weight: Tensor,
+    gate_bias: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    activation: str = "silu",
+    norm_weight: Tensor | None = None,
+    eps: complex = 1e-06,
+    weight_offset: float = 0.0,
+    constant_weights: bool | int = False,
+    out: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> Tensor:
+    """Computes the activation of the gate's product, times the other product."""
+
+class GatedLinear(OperatorClass): ...
+
+def qkv_linear(
+    input: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    v_weight: Tensor,
+    q_bias: Tensor | None = None,
+    k_bias: Tensor | None = None,
+    v_bias: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    eps: complex = 1e-06,
+    weight_offset: float = 0.0,
+    constant_weights: bool | int = False,
+    q: Tensor | None = None,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Computes three products of one input."""
+
+class QkvLinear(OperatorClass): ...
 
 def argmax(
     input: Tensor,

@@ -73,6 +73,14 @@ def _weighted(values: Tensor, weight: Tensor | None) -> Tensor:
     return values if weight is None else values * widen(weight)
 
 
+def _offset(weight: Tensor | None, offset: float) -> Tensor | None:
+    return weight if weight is None or not offset else widen(weight) + offset
+
+
+def scaled_rms_norm(input: Tensor, weight: Tensor | None, eps: float, offset: float) -> Tensor:
+    return _weighted(normalize(input, eps), _offset(weight, offset))
+
+
 def _norm_and_sum(
     input: Tensor, residual: Tensor, weight: Tensor | None, eps: float, *_: Tensor
 ) -> tuple[Tensor, Tensor]:
@@ -86,6 +94,10 @@ def _input_gradient(grad: Tensor, input: Tensor, weight: Any, eps: float, *_: An
     scale = (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
     norm = wide * scale
     return (grad - norm * (grad * norm).mean(-1, keepdim=True)) * scale
+
+
+def _offset_gradient(grad: Tensor, input: Tensor, weight: Any, eps: float, *rest: Any) -> Tensor:
+    return _input_gradient(grad, input, _offset(weight, rest[-1]), eps)
 
 
 def _weight_gradient(grad: Tensor, input: Tensor, weight: Any, eps: float, *_: Any) -> Tensor:
@@ -108,6 +120,8 @@ def _rms_norm_samples(make: Make) -> Iterator[dict[str, Any]]:
         yield {"input": make(*rows, width), "weight": make(width)}
     yield {"input": make(5, 4096), "weight": make(4096).float(), "eps": 0.5}
     yield {"input": make(3, 136), "weight": None}
+    for width in (136, 7):
+        yield {"input": make(3, width), "weight": make(width), "weight_offset": 1.0}
 
 
 def _sum_samples(make: Make, eps: str) -> Iterator[dict[str, Any]]:
@@ -119,14 +133,20 @@ def _sum_samples(make: Make, eps: str) -> Iterator[dict[str, Any]]:
 
 def _direct_rms_norm(call: Call) -> Run | None:
     given, shape = call["weight"], tuple(call["input"].shape[-1:])
+    if call["weight_offset"]:
+        return None
     if _HAS_FP32_RMS_NORM and (given is None or given.dtype == call["input"].dtype):
-        return lambda input, weight, eps, out: out.copy_(torch.rms_norm(input, shape, weight, eps))
+        return lambda input, weight, eps, out, _: out.copy_(
+            torch.rms_norm(input, shape, weight, eps)
+        )
     if given is None:
         return None
-    return lambda input, weight, eps, out: torch.mul(normalize(input, eps), weight, out=out)
+    return lambda input, weight, eps, out, _: torch.mul(normalize(input, eps), weight, out=out)
 
 
-def _eager_rms_norm(input: Any, weight: Any, eps: float, out: Any) -> Any:
+def _eager_rms_norm(input: Any, weight: Any, eps: float, out: Any, offset: float = 0) -> Any:
+    if offset and weight is not None:
+        weight = weight + offset
     if hasattr(functional, "rms_norm"):
         return torch.rms_norm(input, input.shape[-1:], weight, eps)
     return input * (input.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
@@ -221,6 +241,8 @@ def _rms_norm_cases(device: torch.device) -> list[Case]:
 
 _EPS_TRIALS = (1e-6, 2.5)
 _WEIGHT = Parameter("weight", nullable=True, nullable_since=2)
+EPS = Parameter("eps", Kind.NUMBER, 1e-6, trials=_EPS_TRIALS)
+WEIGHT_OFFSET = Parameter("weight_offset", Kind.SETTING, 0.0)
 
 DECLARATIONS = (
     Declaration(
@@ -229,22 +251,28 @@ DECLARATIONS = (
         (
             Parameter("input", in_place=True),
             _WEIGHT,
-            Parameter("eps", Kind.NUMBER, 1e-6, trials=_EPS_TRIALS),
+            EPS,
             output(),
+            Parameter("weight_offset", Kind.SETTING, 0.0, since=3, keyword_only=True),
         ),
-        infer=lambda input, weight, eps, out: (_check(input, weight, eps=eps),),
-        reference=lambda input, weight, eps, out: (_weighted(normalize(input, eps), weight),),
+        infer=lambda input, weight, eps, *_: (_check(input, weight, eps=eps),),
+        reference=lambda input, weight, eps, _, offset: (
+            scaled_rms_norm(input, weight, eps, offset),
+        ),
         sizes=row_sizes,
         flops=lambda input, *_: 4 * input.numel(),
         accuracy=Accuracy.POINTWISE,
         samples=_rms_norm_samples,
         short_forms=(ShortForm(("input", "weight", "out")),),
-        details="In all three RMS norms, `weight` may be fp32 or `None`.",
+        details=(
+            "In all three RMS norms, `weight` may be fp32 or `None`. `weight_offset` is added to "
+            "it in fp32; Gemma's is 1."
+        ),
         direct=_direct_rms_norm,
         eager=always(_eager_rms_norm),
         cases=_rms_norm_cases,
         gradients={
-            "input": Gradient(_input_gradient, ("input", "weight")),
+            "input": Gradient(_offset_gradient, ("input", "weight")),
             "weight": Gradient(_weight_gradient, ("input",)),
         },
         autocast=Autocast(widens_like="rms_norm"),

@@ -39,6 +39,7 @@ def rms_norm(
     out_strides: tl.tuple,
     total_strides: tl.tuple,
     weight_step: tl.tensor,
+    WEIGHT_OFFSET: tl.constexpr,
     ONE_PASS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -72,7 +73,7 @@ def rms_norm(
         else:
             y = widen(tl.load(cells(total, total_strides, sizes, row, column), mask)) * scale
         if weight is not None:
-            y *= widen(tl.load(weight + column * weight_step, column < width))
+            y *= widen(tl.load(weight + column * weight_step, column < width)) + WEIGHT_OFFSET
         store(cells(out, out_strides, sizes, row, column), y, mask)
 
 
@@ -93,6 +94,7 @@ def _launch(call: Call, BLOCK_ROWS: int, BLOCK_SIZE: int) -> Launch:
         residual_strides=None,
         total_strides=None,
         weight_step=None if weight is None else planning.strides_of(weight)[0],
+        WEIGHT_OFFSET=0.0 if residual else float(call["weight_offset"]),
     )
 
 
@@ -102,8 +104,8 @@ IMPLEMENTATIONS = [
         rms_norm,
         _launch,
         *row_variants(lambda call: call["input"]),
-        schema_version=1 if name == "fused_add_rms_norm" else 2,
+        schema_version=version,
         unmeasured=name != "rms_norm",
     )
-    for name in _NORM_NAMES
+    for name, version in zip(_NORM_NAMES, (3, 2, 1), strict=True)
 ]

@@ -2,26 +2,14 @@
 
 #include <string>
 
+#include "activation_formulas.cuh"
 #include "elementwise_kernels.cuh"
-#include "formulas.cuh"
 #include "kernel.h"
 
 namespace infini_ops {
 namespace {
 
 enum class Activation { kRelu, kSigmoid, kSilu, kGelu, kGeluTanh };
-
-// The normal distribution's CDF, to within 1e-7 (Abramowitz and Stegun,
-// 26.2.17). `erff` is too long to keep up with 16-bit loads.
-__device__ float NormalBelow(float x) {
-  const float t = __fdividef(1, 1 + 0.2316419f * fabsf(x));
-  const float series =
-      0.319381530f +
-      t * (-0.356563782f +
-           t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f)));
-  const float tail = 0.39894228f * t * series * Exp2(-0.5f * kLog2E * x * x);
-  return x < 0 ? tail : 1 - tail;
-}
 
 template <typename T, Activation kActivation>
 struct Activate {
@@ -35,12 +23,11 @@ struct Activate {
       case Activation::kSigmoid:
         return TimesSigmoid<T>(1, x);
       case Activation::kSilu:
-        return TimesSigmoid<T>(x, x);
+        return Silu<T>(x);
       case Activation::kGelu:
-        return x * (sizeof(T) == 2 ? NormalBelow(x)
-                                   : 0.5f * (1 + erff(x * 0.70710678f)));
-      default:  // (1 + tanh(y)) / 2 is sigmoid(2 * y).
-        return TimesSigmoid<T>(x, 1.59576912f * x * (1 + 0.044715f * x * x));
+        return Gelu<T>(x);
+      default:
+        return GeluTanh<T>(x);
     }
   }
 };

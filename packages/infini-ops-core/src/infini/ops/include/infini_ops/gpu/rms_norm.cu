@@ -18,7 +18,7 @@ struct RmsNormArguments {
   Line out, input, weight, residual, total;
   int64_t packs;
   float inverse_width;
-  float eps;
+  float eps, weight_offset;
   Walk rows;        // Of `out`, `input` and `residual`.
   Walk total_rows;  // Of `out` and `total`, in the same order.
 };
@@ -34,7 +34,9 @@ __device__ float SumOfSquares(const Pack<T, kCount>& pack) {
   return sum;
 }
 
-template <typename T, typename W, int kCount, bool kAdds>
+// With `kHeld` of 1 the whole row is held. A few rows wait on each instruction.
+template <typename T, typename W, int kCount, bool kAdds,
+          int kHeld = kHeldPacks>
 __global__ void __launch_bounds__(kMaxThreads)
     RmsNormKernel(const __grid_constant__ RmsNormArguments a) {
   using Values = Pack<T, kCount>;
@@ -61,7 +63,8 @@ __global__ void __launch_bounds__(kMaxThreads)
     }
     return values;
   };
-  const int64_t first_reread = threadIdx.x + kHeldPacks * blockDim.x;
+  const int64_t first_reread =
+      kHeld == 1 ? packs : threadIdx.x + kHeld * blockDim.x;
 
   FollowPreviousKernel();
   // A lone row would otherwise wait for memory twice, before and after its sum.
@@ -72,14 +75,14 @@ __global__ void __launch_bounds__(kMaxThreads)
   };
   Pack<W, kCount> first_weights{};
   if (threadIdx.x < packs) first_weights = weight(threadIdx.x);
-  Values held[kHeldPacks] = {}, added[kHeldPacks] = {};
+  Values held[kHeld] = {}, added[kHeld] = {};
 #pragma unroll
-  for (int p = 0; p < kHeldPacks; ++p) {
+  for (int p = 0; p < kHeld; ++p) {
     const int index = threadIdx.x + p * blockDim.x;
     if (index < packs) held[p] = input(index), added[p] = residual(index);
   }
 #pragma unroll
-  for (int p = 0; p < kHeldPacks; ++p) {
+  for (int p = 0; p < kHeld; ++p) {
     const int index = threadIdx.x + p * blockDim.x;
     if (kAdds && index < packs) held[p] = add(index, held[p], added[p]);
   }
@@ -89,7 +92,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     sum += SumOfSquares(add(index, input(index), residual(index)));
   }
 #pragma unroll
-  for (int p = 0; p < kHeldPacks; ++p) sum += SumOfSquares(held[p]);
+  for (int p = 0; p < kHeld; ++p) sum += SumOfSquares(held[p]);
   const float scale =
       rsqrtf(ReduceInBlock(sum, Sum{}) * a.inverse_width + a.eps);
 
@@ -97,13 +100,14 @@ __global__ void __launch_bounds__(kMaxThreads)
                          Pack<W, kCount> weights) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      values.Set(i, T(float(values.Get(i)) * scale *
-                      (has_weight ? float(weights.Get(i)) : 1)));
+      values.Set(i,
+                 T(float(values.Get(i)) * scale *
+                   (has_weight ? float(weights.Get(i)) + a.weight_offset : 1)));
     }
     a.out.At<Values>(at.offsets[0], index) = values;
   };
 #pragma unroll
-  for (int p = 0; p < kHeldPacks; ++p) {
+  for (int p = 0; p < kHeld; ++p) {
     const int index = threadIdx.x + p * blockDim.x;
     if (index < packs)
       store(index, held[p], p == 0 ? first_weights : weight(index));
@@ -116,8 +120,12 @@ __global__ void __launch_bounds__(kMaxThreads)
 }
 
 template <typename T, typename W>
-const void* KernelSymbol(bool packed, bool adds) {
+const void* KernelSymbol(bool packed, bool adds, bool is_short) {
   constexpr int kCount = 16 / sizeof(T);
+  if (packed && is_short) {
+    return Symbol(adds ? RmsNormKernel<T, W, kCount, true, 1>
+                       : RmsNormKernel<T, W, kCount, false, 1>);
+  }
   if (adds) {
     return Symbol(packed ? RmsNormKernel<T, W, kCount, true>
                          : RmsNormKernel<T, W, 1, true>);
@@ -155,6 +163,7 @@ class RmsNorm : public Kernel {
                   input.shape[last] / pack,
                   static_cast<float>(1.0 / input.shape[last]),
                   0,
+                  roles_.WeightOffset(request.call),
                   Walk::Over(Coalesce({out.Select(last), input.Select(last),
                                        residual.Select(last)})),
                   Walk::Over(Coalesce({out.Select(last), total.Select(last)}))};
@@ -163,14 +172,16 @@ class RmsNorm : public Kernel {
     const int64_t rows = arguments_.rows.count;
     const int packs =
         kPacksPerThread.Read(request, rows < 256 ? 1 : kHeldPacks);
+    const RowTeam team =
+        RowTeam::Of(CeilDiv(arguments_.packs, packs), kMaxThreads, 1);
     const void* symbol = VisitFloat(type, [&](auto element) {
       using T = decltype(element);
-      const bool adds = roles_.adds();
-      return wide_weight ? KernelSymbol<T, float>(packed, adds)
-                         : KernelSymbol<T, T>(packed, adds);
+      const bool adds = roles_.adds(),
+                 is_short = arguments_.packs <= team.threads;
+      return wide_weight ? KernelSymbol<T, float>(packed, adds, is_short)
+                         : KernelSymbol<T, T>(packed, adds, is_short);
     });
-    launcher_ = RowTeam::Of(CeilDiv(arguments_.packs, packs), kMaxThreads, 1)
-                    .Launch(symbol, rows, /*starts_early=*/true);
+    launcher_ = team.Launch(symbol, rows, /*starts_early=*/true);
   }
 
   void Run(const InfiniOpsCall& call) const override {
@@ -196,7 +207,7 @@ KernelPtr PrepareRmsNorm(const Request& request) {
 
 Variants RmsNormVariants(const Request&) { return {"packs2"}; }
 
-const Serves kRmsNormEntries{{{op::rms_norm::kOperator, 2},
+const Serves kRmsNormEntries{{{op::rms_norm::kOperator, 3},
                               {op::add_rms_norm::kOperator, 2},
                               op::fused_add_rms_norm::kOperator},
                              PrepareRmsNorm,

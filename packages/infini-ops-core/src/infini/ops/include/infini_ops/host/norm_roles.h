@@ -12,13 +12,18 @@ namespace infini_ops {
 // `residual`, and its output for `total`.
 struct NormRoles {
   int input, residual, weight, eps, out, total;
+  int weight_offset = kAbsent;
+
+  float WeightOffset(const InfiniOpsCall& call) const {
+    return weight_offset == kAbsent ? 0 : NumberOf(call.values[weight_offset]);
+  }
 
   bool adds() const { return residual != input; }
 
   static NormRoles Of(const std::string& name) {
     if (name == op::rms_norm::kOperator) {
       using namespace op::rms_norm;
-      return {kInput, kInput, kWeight, kEps, kOut, kOut};
+      return {kInput, kInput, kWeight, kEps, kOut, kOut, kWeightOffset};
     }
     if (name == op::add_rms_norm::kOperator) {
       using namespace op::add_rms_norm;
