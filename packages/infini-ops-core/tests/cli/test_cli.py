@@ -47,12 +47,16 @@ def test_built_in_workload(arguments):
 
 @pytest.mark.exhaustive
 def test_shapes_come_from_the_model_and_what_is_too_large_is_refused(config):
-    config.write_text(json.dumps(LLAMA | {"vocab_size": 10**12}))
-    result = bench("--model", config.parent, "--device", "cpu", "--json")
+    config.write_text(
+        json.dumps(LLAMA | {"vocab_size": 2**24, "hidden_size": 2**14, "head_dim": 16})
+    )
+    result = bench("--model", config.parent, "--device", "cpu", "--json", "--operator", "linear")
     codes = {case["run_id"]: case["result_code"] for case in json.loads(result.stdout)}
-    assert (result.exit_code, sorted(codes.values())) == (1, [0] * (len(codes) - 4) + [1] * 4)
-    assert codes["linear qkv bf16 1x64 128x64"] == codes["linear down bf16 16x96 64x96"] == 0
-    assert codes[f"linear lm_head bf16 1x64 {10**12}x64"] == 1
+    assert (result.exit_code, sorted(codes.values())) == (1, [0] * (len(codes) - 1) + [1])
+    assert (
+        codes["linear qkv bf16 1x16384 128x16384"] == codes["linear down bf16 16x96 16384x96"] == 0
+    )
+    assert codes[f"linear lm_head bf16 1x16384 {2**24}x16384"] == 1
     assert "more than cpu has free" in result.stderr
 
 
@@ -75,7 +79,7 @@ def test_shapes_come_from_the_model_and_what_is_too_large_is_refused(config):
 )
 def test_configs_as_they_are_saved(config, content, model):
     config.write_bytes(content)
-    assert read_model(config) == model
+    assert read_model(config).dense == model
 
 
 @pytest.mark.parametrize(

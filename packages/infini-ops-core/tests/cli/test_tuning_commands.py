@@ -73,7 +73,7 @@ def test_a_model_tuned_ahead_runs_frozen(config, monkeypatch, device):
             assert ops.explain(*call).source == "stored"
     assert ops.explain(ops.add, ones(33, 64), ones(33, 64)).source == "default"
     again = cli("tune", "--model", config, "--max-tokens", 20, "--device", device)
-    assert again.output.startswith("0 added, 150 already stored")
+    assert again.output.startswith("0 added")
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -1,16 +1,27 @@
 """`accelerate`, held to the same transformers model without it."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
+from torch import nn
 from torch.testing import assert_close
 
 import infini.ops as ops
-from support import DEVICES
-from support.models import FAMILIES, relative_error, small_model, transformers
+from support import DEVICES, run_python
+from support.models import (
+    FAMILIES,
+    PROMPTS,
+    generated,
+    operators_in,
+    relative_error,
+    small_model,
+    transformers,
+)
 
-PROMPTS = torch.randint(3, 200, (2, 9), generator=torch.Generator().manual_seed(0))
+CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
 
 @pytest.fixture(autouse=True)
@@ -18,29 +29,55 @@ def untuned(tuning_path, monkeypatch):
     monkeypatch.setenv("INFINI_OPS_TUNING", "off")
 
 
-def logits_of(model, mask, **options):
-    options |= {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
-    prompts, mask = PROMPTS.to(model.device), mask.to(model.device)
-    return torch.stack(model.generate(prompts, attention_mask=mask, **options).logits)
-
-
-def operators_in(work):
-    with ops.profile() as profile:
-        work()
-    return {name.removeprefix("infini::") for name in profile.counts if "::" in name}
-
-
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("padding", [0, 4])
 def test_generate_gives_the_same_logits(device, family, cache, padding):
-    model, mask = small_model(family, device), torch.ones_like(PROMPTS)
-    mask[0, :padding] = 0
-    options = {"cache_implementation": cache, "disable_compile": True}
-    expected = logits_of(model, mask, **options)
+    model, options = small_model(family, device), {"cache_implementation": cache}
+    expected = generated(model, PROMPTS, padding, **options, disable_compile=True).logits
     assert list(ops.accelerate(model).left) == ["model.embed_tokens"]
-    assert_close(logits_of(model, mask, **options), expected, atol=1e-4, rtol=1e-4)
+    for is_eager in (True, False):
+        actual = generated(model, PROMPTS, padding, **options, disable_compile=is_eager)
+        assert_close(actual.logits, expected, **CLOSE)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
+@pytest.mark.parametrize("side", ["left", "right", "middle"])
+@torch.no_grad()
+def test_padding_windows_and_softcap_reach_our_attention(device, family, side):
+    capped = {"attn_logit_softcapping": 1.0, "sliding_window": 6} if family == "gemma2" else {}
+    model, mask = small_model(family, device, torch.float16, **capped), torch.ones_like(PROMPTS)
+    mask[0, {"left": slice(4), "right": slice(5, 9), "middle": slice(3, 6)}[side]] = 0
+    inputs, wide = (PROMPTS.to(device), mask.to(device)), copy.deepcopy(model).float()
+    if capped and side != "left" and model.config._attn_implementation == "sdpa":
+        pytest.skip("this transformers drops the cap itself")
+    wide.set_attn_implementation("eager")
+    ops.accelerate(model)
+    results = []
+    ran = operators_in(lambda: results.append(model(*inputs).logits))
+    kept = inputs[1].bool()
+    assert relative_error(results[0][kept], wide(*inputs).logits[kept]) < 5e-3
+    if side == "left" and (capped or device != "cpu"):
+        assert "flash_attn_varlen_func" in ran
+    elif not capped:
+        assert "scaled_dot_product_attention" in ran
+
+
+@torch.inference_mode()
+def test_a_mask_that_is_changed_in_place_is_read_again():
+    model, mask = small_model("llama"), torch.ones(2, 1, 1, 10, dtype=torch.bool)
+    plain = copy.deepcopy(model)
+    ops.accelerate(model)
+
+    def last(model):
+        name, cache = list(model(PROMPTS).items())[1]
+        return model(PROMPTS[:, :1], mask, **{name: cache}).logits
+
+    for hidden in (0, 5):
+        mask[0, ..., hidden] = False
+        assert_close(last(model), last(plain), **CLOSE)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -54,12 +91,13 @@ def test_bf16_is_as_close_to_fp32_as_the_model_was(device, family):
 
 
 def test_it_runs_our_operators_until_it_is_undone():
-    model, mask = small_model("qwen3"), torch.ones_like(PROMPTS)
-    state, expected = model.state_dict(), logits_of(model, mask)
+    model = small_model("qwen3")
+    state, expected = model.state_dict(), generated(model).logits
+    attributes = [set(vars(module)) for module in model.modules()]
     done = ops.accelerate(model)
     attentions = {"scaled_dot_product_attention", "flash_attn_with_kvcache"}
-    ours = {"linear", "rms_norm", "swiglu", "rotary_embedding", *attentions}
-    assert operators_in(lambda: logits_of(model, mask)) == ours
+    ours = {"linear", "rms_norm", "swiglu", "fused_rotary", *attentions}
+    assert operators_in(lambda: generated(model, disable_compile=True)) == ours
     assert "Swapped model.layers.0.self_attn.q_proj and 14 more: linear" in str(done)
     pointers = [{name: t.data_ptr() for name, t in s.items()} for s in (state, model.state_dict())]
     assert pointers[0] == pointers[1]
@@ -69,11 +107,8 @@ def test_it_runs_our_operators_until_it_is_undone():
     again.undo()
     done.undo()
     done.undo()
-    assert (model.config._attn_implementation, done.swapped) == ("sdpa", {})
-    assert (
-        operators_in(lambda: assert_close(logits_of(model, mask), expected, atol=0, rtol=0))
-        == set()
-    )
+    assert ([set(vars(module)) for module in model.modules()], done.swapped) == (attributes, {})
+    assert not operators_in(lambda: assert_close(generated(model).logits, expected, atol=0, rtol=0))
 
 
 @torch.no_grad()
@@ -87,7 +122,7 @@ def test_a_copy_and_a_saved_model_stand_alone(tmp_path):
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert loaded.config._attn_implementation == "sdpa"
     for other in (twin, loaded):
-        assert_close(other(PROMPTS).logits, expected, atol=1e-4, rtol=1e-4)
+        assert_close(other(PROMPTS).logits, expected, **CLOSE)
 
 
 def test_training_and_autocast_run_the_models_own_code():
@@ -102,21 +137,119 @@ def test_training_and_autocast_run_the_models_own_code():
     assert_close(results(model), expected, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize(("family", "name"), [("llama", "q_proj"), ("qwen3", "k_norm")])
+@pytest.mark.parametrize("is_global", [False, True])
+@pytest.mark.parametrize("name", ["self_attn.q_proj", "self_attn.k_norm", "mlp.act_fn"])
+def test_hooks_are_called_and_what_they_keep_stays(name, is_global):
+    model, kept = small_model("qwen3"), []
+    hooked = model.model.layers[0].get_submodule(name)
+
+    def hook(module, inputs, output):
+        kept.extend([(*inputs, output)] * (module is hooked))
+
+    register = nn.modules.module.register_module_forward_hook
+    with (register if is_global else hooked.register_forward_hook)(hook):
+        generated(model)
+        ops.accelerate(model)
+        generated(model)
+    assert len(kept) == 10
+    assert_close(kept[5:], kept[:5], **CLOSE)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.mlp.act_fn.register_forward_pre_hook(lambda _, given: (-given[0],)),
+        lambda layer: setattr(layer.mlp, "act_fn", nn.ReLU()),
+        lambda layer: setattr(layer.mlp.act_fn, "forward", torch.tanh),
+        lambda layer: setattr(layer.input_layernorm, "variance_epsilon", 1.0),
+        lambda layer: nn.utils.parametrize.register_parametrization(
+            layer.mlp.up_proj, "weight", nn.Tanh()
+        ),
+    ],
+)
 @torch.no_grad()
-def test_what_a_hook_keeps_is_not_turned(family, name):
-    model, kept = small_model(family), []
-    hooked = model.model.layers[0].self_attn.get_submodule(name)
-    hooked.register_forward_hook(lambda module, inputs, output: kept.append(output))
-    model(PROMPTS)
+def test_a_later_change_is_obeyed(change):
+    model = small_model("llama")
+    plain = copy.deepcopy(model)
     ops.accelerate(model)
-    model(PROMPTS)
-    assert_close(kept[1], kept[0])
+    change(model.model.layers[0]), change(plain.model.layers[0])
+    assert_close(model(PROMPTS).logits, plain(PROMPTS).logits, **CLOSE)
+
+
+def test_quantizing_it_afterwards():
+    quantization = pytest.importorskip("torchao.quantization")
+    model = small_model("llama")
+    plain = copy.deepcopy(model)
+    done = ops.accelerate(model)
+    generated(model)
+    for each in (model, plain):
+        quantization.quantize_(each, quantization.Int8WeightOnlyConfig())
+    assert_close(generated(model).logits, generated(plain).logits, **CLOSE)
+    assert "subclassed tensor" in done.left["decoding"]
+
+
+@torch.no_grad()
+def test_a_replica_has_its_own_weights():
+    layer, input = nn.Linear(8, 8), torch.randn(2, 8)
+    ops.accelerate(layer)
+    replica = layer._replicate_for_data_parallel()  # As `DataParallel` goes on from there.
+    replica.weight, replica.bias = torch.eye(8), torch.zeros(8)
+    assert operators_in(lambda: assert_close(replica(input), input)) == {"linear"}
+
+
+def test_a_pickle_opens_in_another_process(tmp_path):
+    model = small_model("qwen3")
+    ops.accelerate(model)
+    torch.save((model, PROMPTS, generated(model, padding=0).sequences), tmp_path / "model.pt")
+    script = """
+import sys, torch
+model, prompts, expected = torch.load(sys.argv[1], weights_only=False)
+print(model.generate(prompts, max_new_tokens=5).equal(expected), len(model.generate._shelf.steps))
+"""
+    assert run_python(script, tmp_path / "model.pt").stdout.split() == ["True", "1"]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_deleting_a_model_frees_it_at_once(device):
+    generated(small_model("llama", device))  # transformers imports more, and leaves cycles.
+    model = small_model("llama", device)
+    gc.collect()
+    gc.disable()
+    try:
+        done = ops.accelerate(model)
+        generated(model)
+        cache = model.generate._shelf.steps[0].cache.tensors[0]
+        held = [weakref.ref(tensor.untyped_storage()) for tensor in (*model.parameters(), cache)]
+        del model, cache
+        assert ([storage for storage in held if storage()], "decoding" in done.swapped) == (
+            [],
+            True,
+        )
+    finally:
+        gc.enable()
+    done.undo()
+
+
+def test_a_method_outlives_its_model():
+    model = small_model("llama")
+    expected = model.generate(PROMPTS, max_new_tokens=4)
+    ops.accelerate(model)
+    assert copy.deepcopy(model).generate(PROMPTS, max_new_tokens=4).equal(expected)
+
+
+def test_another_model_on_the_same_config_is_not_changed():
+    model = small_model("llama")
+    other = type(model)(model.config).eval()
+    ops.accelerate(model)
+    assert (model.config._attn_implementation, operators_in(lambda: generated(other))) == (
+        "sdpa",
+        set(),
+    )
 
 
 @torch.no_grad()
 def test_what_it_cannot_swap_is_left_with_a_reason():
-    model = small_model("llama", hidden_act="gelu", attn_implementation="eager")
+    model = small_model("llama", hidden_act="relu2", attn_implementation="eager")
     model.lm_head.forward = model.lm_head.forward
     expected = model(PROMPTS, output_attentions=True)
     left = ops.accelerate(model).left
@@ -124,7 +257,7 @@ def test_what_it_cannot_swap_is_left_with_a_reason():
     assert "replaced already" in left["lm_head"]
     assert "`eager`" in left["attention"]
     actual = model(PROMPTS, output_attentions=True)
-    assert_close(actual.attentions, expected.attentions, atol=1e-4, rtol=1e-4)
+    assert_close(actual.attentions, expected.attentions, **CLOSE)
 
 
 def test_a_quantized_linear_is_left():
@@ -141,13 +274,34 @@ def test_it_compiles_whole():
     ops.accelerate(model)
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="eager")
-    assert_close(compiled(PROMPTS).logits, expected, atol=1e-4, rtol=1e-4)
+    assert_close(compiled(PROMPTS).logits, expected, **CLOSE)
 
 
-def test_other_models_are_refused():
-    with pytest.raises(TypeError, match="takes a transformers model, not Linear"):
-        ops.accelerate(torch.nn.Linear(2, 2))
-    other = torch.nn.Module()
-    other.config = transformers.GPT2Config()
-    with pytest.raises(ValueError, match="qwen3, not `gpt2`"):
-        ops.accelerate(other)
+class OddNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.ones(8)), 1e-6
+
+    def forward(self, x):
+        return x / (x.square().mean(-1, keepdim=True).sqrt() + self.eps) * self.weight
+
+
+@torch.no_grad()
+def test_any_module_is_taken_and_each_layer_is_known_by_what_it_computes():
+    norms = (nn.LayerNorm(8), nn.RMSNorm(8, 0.1), nn.LayerNorm(8, elementwise_affine=False))
+    others = (OddNorm(), nn.LayerNorm((3, 8)), nn.SiLU(inplace=True), nn.Conv1d(3, 3, 1))
+    model, input = (
+        nn.Sequential(nn.Linear(8, 8), nn.GELU("tanh"), *norms, *others),
+        torch.randn(2, 3, 8),
+    )
+    expected, state = model(input), torch.get_rng_state()
+    done = ops.accelerate(model)
+    assert state.equal(torch.get_rng_state())
+    assert list(done.swapped.values()) == ["linear", "activation", *["norm"] * 3]
+    assert list(done.left) == ["5", "6", "7", "8"]
+    ran = operators_in(lambda: assert_close(model(input), expected))
+    assert ran == {"linear", "gelu", "layer_norm", "rms_norm"}
+    with pytest.raises(RuntimeError, match="mat1 and mat2"):
+        model(input[..., :4])
+    with pytest.raises(TypeError, match=r"takes an `nn\.Module`, not str"):
+        ops.accelerate("gpt2")

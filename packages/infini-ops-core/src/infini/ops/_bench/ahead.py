@@ -11,7 +11,8 @@ import torch
 
 from infini.ops._bench.devices import choose_platform
 from infini.ops._bench.files.workload import RecordedCall
-from infini.ops._bench.model import Model
+from infini.ops._bench.model import Source
+from infini.ops._bench.model_calls import deployment_calls
 from infini.ops._bench.model_cases import deployment_cases
 from infini.ops._bench.workloads import bound, case_label
 from infini.ops._config import Config
@@ -42,12 +43,13 @@ def _tune_case(case: Case, platform: Platform) -> bool:
     return _tune(DECLARATIONS[case.operator], bound(case, tensors), Config(), platform)
 
 
-def model_jobs(model: Model, max_tokens: int, device: str | None) -> list[Job]:
+def model_jobs(model: Source, max_tokens: int, device: str | None) -> list[Job]:
     platform = choose_platform(device)
-    return [
-        Job(case_label(case), functools.partial(_tune_case, case, platform))
-        for case in deployment_cases(model, max_tokens, platform.kv_cache_layout)
-    ]
+    cases = (
+        deployment_cases(model.dense, max_tokens, platform.kv_cache_layout) if model.dense else ()
+    )
+    jobs = [Job(case_label(case), functools.partial(_tune_case, case, platform)) for case in cases]
+    return jobs + workload_jobs(deployment_calls(model, platform.device, max_tokens), device)
 
 
 @contextlib.contextmanager

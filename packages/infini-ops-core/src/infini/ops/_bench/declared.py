@@ -9,13 +9,16 @@ from typing import Any
 import torch
 
 from infini.ops._bench.devices import choose_platform
+from infini.ops._bench.files.workload import RecordedCall, TensorLayout
 from infini.ops._bench.job import Job, Tensors
-from infini.ops._bench.model import Model
+from infini.ops._bench.model import Source
+from infini.ops._bench.model_calls import benchmark_calls
 from infini.ops._bench.model_cases import model_cases
 from infini.ops._bench.workloads import case_label, completed, label_of, values_of
 from infini.ops._cases.values import sampled_calls
 from infini.ops._errors import ArgumentValueError
 from infini.ops._registry.registry import REGISTRY
+from infini.ops.declare._binding import bind
 from infini.ops.declare._declaration import Case, Declaration
 from infini.ops.declare._inference import map_tensors
 
@@ -31,6 +34,18 @@ def _job(
 
 def _of_case(case: Case, device: torch.device) -> Job:
     return _job(case_label(case), case.operator, functools.partial(values_of, case), device)
+
+
+def _random_like(call: RecordedCall, tensors: Tensors) -> list[Any]:
+    given = {
+        name: tensors.random(v.shape, v.dtype, v.strides) if isinstance(v, TensorLayout) else v
+        for name, v in call.arguments.items()
+    }
+    return bind(call.declaration, (), given)
+
+
+def _of_call(call: RecordedCall, device: torch.device) -> Job:
+    return _job(call.label, call.declaration.name, functools.partial(_random_like, call), device)
 
 
 def _moved(declaration: Declaration, values: list[Any], tensors: Tensors) -> list[Any]:
@@ -51,12 +66,19 @@ def declared_cases(declarations: Sequence[Declaration], device: torch.device) ->
     return [case for d in declarations if d.cases for case in d.cases(device)]
 
 
-def declared_jobs(operators: Sequence[str], model: Model | None, device: str | None) -> list[Job]:
+def declared_jobs(operators: Sequence[str], model: Source | None, device: str | None) -> list[Job]:
     """An operator with no cases gets its samples, if it is asked for or is another package's."""
     chosen, declarations = choose_platform(device).device, REGISTRY.declarations(operators)
     names = {declaration.name for declaration in declarations}
     if model is not None:
-        jobs = [_of_case(c, chosen) for c in model_cases(model, chosen) if c.operator in names]
+        jobs = [
+            _of_case(c, chosen) for c in (model_cases(model.dense, chosen) if model.dense else ())
+        ]
+        labels = {job.label for job in jobs}
+        jobs += [
+            _of_call(c, chosen) for c in benchmark_calls(model, chosen) if c.label not in labels
+        ]
+        jobs = [job for job in jobs if job.operator in names]
     else:
         jobs = [_of_case(case, chosen) for case in declared_cases(declarations, chosen)]
         for declaration in declarations:

@@ -1,4 +1,4 @@
-"""The calls that a decoder makes, for `bench --model` and `tune --model`."""
+"""The calls that an engine makes for a dense decoder, for `bench --model` and `tune --model`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from infini.ops._registry.registry import kv_cache_layout
 from infini.ops.declare._declaration import Case
 from infini.ops.declare._sizes import bucket
 
-_MAX_SEQUENCES = 256  # Logits and decoding are needed for one token of each.
+MAX_SEQUENCES = 256  # Logits and decoding are needed for one token of each.
 
 
 def _range(count: int, like: Tensor, dtype: torch.dtype = torch.int64) -> Tensor:
@@ -64,7 +64,7 @@ def _attention_cases(
     yield Case("rotary_embedding", dtype, (qkv,), arrange=rotate)
     yield Case("reshape_and_cache_flash", dtype, (qkv, caches(tokens + 1)), arrange=write)
     yield Case("flash_attn_varlen_func", dtype, (qkv,), causal, arrange=prefill)
-    if tokens <= _MAX_SEQUENCES:
+    if tokens <= MAX_SEQUENCES:
         shapes = (qkv, caches(tokens * columns))
         yield Case("flash_attn_with_kvcache", dtype, shapes, causal, arrange=decode)
 
@@ -105,7 +105,7 @@ def _vocabulary_cases(model: Model, tokens: int) -> Iterator[Case]:
         (table,),
         arrange=lambda weight: (_range(tokens, weight) * 7919 % len(weight), weight),
     )
-    if tokens <= _MAX_SEQUENCES:
+    if tokens <= MAX_SEQUENCES:
         yield Case("linear", model.dtype, ((tokens, model.hidden), table), role="lm_head")
         yield Case("argmax", model.dtype, (logits,), {"dim": -1})
         options = {"top_k": 50, "top_p": 0.9, "seed": 0}

@@ -32,7 +32,7 @@ _DEFAULT_OUTPUT = Path("bench-results")
 _STDOUT = Path("-")
 
 ModelOption = typer.Option(
-    help="Take the shapes from this Hugging Face config.json, or its folder."
+    help="Take the calls from this model: a config.json, its folder, or a hub name."
 )
 DeviceOption = typer.Option(help="A torch device or a platform. Default: the best one present.")
 OperatorOption = typer.Option(help="Only this operator or family. It may be repeated.")

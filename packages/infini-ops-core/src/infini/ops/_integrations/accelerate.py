@@ -1,17 +1,19 @@
-"""Swaps a transformers model's layers for ours, and back."""
+"""Swaps what it recognises of a model for ours, and back."""
 
 from __future__ import annotations
 
 import collections
-import functools
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from infini.ops._errors import ArgumentTypeError, ArgumentValueError, UnsupportedError
+from infini.ops._errors import ArgumentTypeError
 
-_FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+if TYPE_CHECKING:
+    from infini.ops._integrations.swaps import Swap
+
 _ATTENTION = "attention"
 
 
@@ -20,8 +22,10 @@ class Acceleration:
 
     Attributes:
         swapped: The name of each module that now runs on our operators, and what it computes.
-            The attention function is under the name "attention".
-        left: The name of each that does not, and why.
+            The attention function is under the name "attention", and `generate`'s loop under
+            "decoding".
+        left: The name of each that does not, and why. "decoding" moves here after a `generate`
+            that ran eagerly.
     """
 
     def __init__(self) -> None:
@@ -40,67 +44,72 @@ class Acceleration:
         for verb, entries in (("Swapped", self.swapped), ("Left", self.left)):
             names = collections.defaultdict(list)
             for name, text in entries.items():
-                names[text].append(name)
+                names[text].append(name or "the model")
             for text, (first, *rest) in names.items():
                 lines.append(f"{verb} {first}{f' and {len(rest)} more' if rest else ''}: {text}")
         return "\n".join(lines)
 
-    def _swap(self, name: str, module: nn.Module, role: str, forward: Callable[..., Any]) -> None:
-        # The class and its parameters stay, so `state_dict` and checks of type see no change.
-        module.forward = ours = functools.partial(forward, module)
+    def _install(self, name: str, swap: Swap) -> None:
+        if swap.method in vars(swap.module):
+            self.left[name] = f"its `{swap.method}` has been replaced already"
+        else:
+            self._undoings.append(swap.install())
+            self.swapped[name] = swap.role
 
-        def put_back() -> None:
-            if vars(module).get("forward") is ours:
-                del module.forward
+    def _swap_layer(self, name: str, module: nn.Module, owner: Any) -> None:
+        from infini.ops._integrations import layers
 
-        self._undoings.append(put_back)
-        self.swapped[name] = role
+        swap = layers.recognise(module)
+        if swap is None and _has_transformers():
+            from infini.ops._integrations.transformers import attention_layer
+
+            if layer := attention_layer.recognise(module, owner):
+                if layer.role:
+                    self._install(name, layer)
+                if layer.why_not_attention:
+                    self.left[_ATTENTION] = layer.why_not_attention
+                elif name in self.swapped:
+                    self.swapped[_ATTENTION] = "with padding, windows and softcap"
+                return
+        if swap is not None:
+            self._install(name, swap)
+        elif next(module.parameters(recurse=False), None) is not None:
+            self.left[name] = f"there is no replacement for `{type(module).__name__}`"
 
 
-def _family_of(model: Any) -> str:
-    model_type = getattr(getattr(model, "config", None), "model_type", None)
-    if not isinstance(model, nn.Module) or model_type is None:
-        raise ArgumentTypeError(
-            f"`accelerate` takes a transformers model, not {type(model).__name__}"
-        )
-    if model_type not in _FAMILIES:
-        raise ArgumentValueError(
-            f"`accelerate` takes a model of type {', '.join(_FAMILIES)}, not `{model_type}`"
-        )
-    return _FAMILIES[model_type]
+def _has_transformers() -> bool:
+    """No model is one of its own unless it has been imported."""
+    is_loaded = "transformers.modeling_utils" in sys.modules
+    return is_loaded and int(sys.modules["transformers"].__version__.split(".")[0]) >= 5
 
 
 def accelerate(model: Any) -> Acceleration:
-    """Runs a transformers Llama, Mistral, Qwen2 or Qwen3 on our operators, changing it in place.
+    """Runs what it recognises of any `nn.Module` on our operators, changing it in place.
 
+    A transformers model's `generate` then replays one recorded, fused step: on a GPU, as a graph.
     Wherever gradients or autocast are on, the model still runs its own code.
     """
-    family = _family_of(model)
-    import transformers
+    if not isinstance(model, nn.Module):
+        raise ArgumentTypeError(f"`accelerate` takes an `nn.Module`, not {type(model).__name__}")
+    from infini.ops._integrations.probes import probing
+    from infini.ops._integrations.swaps import Declined
 
-    if int(transformers.__version__.split(".")[0]) < 5:
-        raise UnsupportedError(f"`accelerate` needs transformers 5, not {transformers.__version__}")
-    from infini.ops._integrations import layers
+    done, owners = Acceleration(), dict[str, Any]()
+    with probing():
+        for name, module in model.named_modules():
+            is_model = hasattr(type(module), "_supports_sdpa")
+            owners[name] = module if is_model else owners.get(name.rpartition(".")[0])
+            try:
+                done._swap_layer(name, module, owners[name])
+            except Declined as reason:
+                done.left[name] = str(reason)
+    if _has_transformers():
+        from infini.ops._integrations.transformers import generation
 
-    done, source = Acceleration(), f"transformers.models.{family.lower()}."
-    for name, module in model.named_modules():
-        kind = type(module)
-        is_known = kind is nn.Linear or kind.__module__.startswith(source)
-        swap = layers.SWAPS.get(kind.__name__.removeprefix(family)) if is_known else None
-        if swap is None:
-            if next(module.parameters(recurse=False), None) is not None:
-                done.left[name] = f"there is no replacement for `{kind.__name__}`"
-        elif "forward" in vars(module):
-            done.left[name] = "its `forward` has been replaced already"
-        elif reason := swap.declines(module):
-            done.left[name] = reason
-        else:
-            done._swap(name, module, swap.role, swap.forward)
-
-    if (chosen := model.config._attn_implementation) == "sdpa":
-        model.set_attn_implementation(layers.register_attention())
-        done._undoings.append(functools.partial(model.set_attn_implementation, chosen))
-        done.swapped[_ATTENTION] = "attention without a mask"
-    else:
-        done.left[_ATTENTION] = f"it is `{chosen}`, and only `sdpa` is replaced"
+        for name, module in model.named_modules():
+            if generation.can_generate(module):
+                entry = f"{name}.decoding".removeprefix(".")
+                done._install(entry, generation.Generate(module, entry, done.swapped, done.left))
+    elif any(owner is not None for owner in owners.values()):
+        done.left[_ATTENTION] = done.left["decoding"] = "it needs transformers 5"
     return done

@@ -1,144 +1,229 @@
-"""The `forward` of each transformers layer that has a replacement. Each takes its module first."""
+"""The layers that any PyTorch model may have: linears, norms, activations and gated MLPs."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import functools
+import itertools
+import re
+from typing import Any
 
 import torch
-from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from torch import Tensor, nn
+from torch.nn import functional
 
 import infini.ops as ops
+from infini.ops._integrations.probes import agree, noise, result_of
+from infini.ops._integrations.swaps import (
+    PLAIN_TENSORS,
+    REFUSALS,
+    Declined,
+    Swap,
+    has_global_hooks,
+    needs_torch,
+    settings_of,
+)
 
-_NAME = "infini_ops"
-
-
-def _needs_torch() -> bool:
-    return torch.is_grad_enabled() or torch._C._is_any_autocast_enabled()
-
-
-def _linear(module: Any, input: Tensor) -> Any:
-    if _needs_torch():
-        return type(module).forward(module, input)
-    return ops.linear(input, module.weight, module.bias)
-
-
-def _declines_linear(module: Any) -> str | None:
-    weight = module.weight
-    is_plain = type(weight) is torch.nn.Parameter and weight.is_floating_point()
-    return None if is_plain else "its weight is quantized or sharded"
-
-
-def _norm(module: Any, hidden_states: Tensor) -> Any:
-    weight = module.weight
-    if _needs_torch() or weight.dtype is not hidden_states.dtype:  # Theirs would promote.
-        return type(module).forward(module, hidden_states)
-    return ops.rms_norm(hidden_states, weight, module.variance_epsilon)
-
-
-def _mlp(module: Any, x: Tensor) -> Any:
-    if _needs_torch() or module.act_fn._forward_hooks:
-        return type(module).forward(module, x)
-    return module.down_proj(ops.swiglu(module.up_proj(x), module.gate_proj(x)))
-
-
-def _declines_mlp(module: Any) -> str | None:
-    name = type(module.act_fn).__name__
-    return None if name in ("SiLU", "SiLUActivation") else f"its activation is `{name}`, not SiLU"
-
-
-class _Angles(tuple[Tensor, Tensor]):
-    """Their cosines and sines, with the same as `rotary_embedding` takes them."""
-
-    table: Tensor
-    rows: Tensor
-
-
-def _angles(module: Any, x: Tensor, position_ids: Tensor) -> Any:
-    """The model still computes them, once a step, so every kind of scaling holds."""
-    cos, sin = type(module).forward(module, x, position_ids)
-    if _needs_torch() or torch.compiler.is_compiling():
-        return cos, sin
-    angles, half = _Angles((cos, sin)), cos.shape[-1] // 2
-    angles.table = torch.cat((cos[..., :half], sin[..., :half]), -1).flatten(0, 1)
-    rows = torch.arange(len(angles.table), device=cos.device)
-    angles.rows = rows.view(cos.shape[:2]).expand(x.shape[:2])
-    return angles
-
-
-def _heads(x: Tensor, shape: tuple[int, ...], projection: Any, norm: Any) -> Tensor:
-    """To turn in place, so never a tensor that a hook may have kept."""
-    heads: Tensor = projection(x).view(shape)
-    heads = heads if norm is None else norm(heads)
-    return heads.clone() if (norm or projection)._forward_hooks else heads
-
-
-def _attention_layer(module: Any, *args: Any, **keywords: Any) -> Any:
-    angles = keywords.get("position_embeddings")
-    if args or not hasattr(angles, "table") or _needs_torch():
-        return type(module).forward(module, *args, **keywords)
-    x, angles = keywords.pop("hidden_states"), keywords.pop("position_embeddings")
-    shape, children = (*x.shape[:-1], -1, module.head_dim), module._modules
-    q = _heads(x, shape, module.q_proj, children.get("q_norm"))
-    k = _heads(x, shape, module.k_proj, children.get("k_norm"))
-    ops.rotary_embedding(angles.rows, q, k, angles.table, module.head_dim, True)
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), module.v_proj(x).view(shape).transpose(1, 2)
-
-    for name in ("cache", "past_key_values"):  # Its name depends on the version.
-        if (cache := keywords.pop(name, None)) is not None:
-            k, v = cache.update(k, v, module.layer_idx)
-    config, mask = module.config, keywords.pop("attention_mask", None)
-    if (chosen := config._attn_implementation) == "eager":
-        attend = sys.modules[type(module).__module__].eager_attention_forward
-    else:
-        attend = ALL_ATTENTION_FUNCTIONS[chosen]
-    if config.model_type == "mistral":
-        keywords["sliding_window"] = config.sliding_window
-    elif hasattr(module, "sliding_window"):
-        keywords["sliding_window"] = module.sliding_window
-    dropout = module.attention_dropout if module.training else 0.0
-    y, weights = attend(module, q, k, v, mask, dropout=dropout, scaling=module.scaling, **keywords)
-    return module.o_proj(y.reshape(*shape[:-2], -1)), weights
-
-
-def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **keywords: Any
-) -> Any:
-    """No kernel takes a mask, and transformers knows the quickest way to torch's."""
-    if attention_mask is not None or keywords.get("dropout") or _needs_torch():
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **keywords)
-    scale, is_causal = keywords.get("scaling"), keywords.get("is_causal")
-    if query.shape[2] == 1:
-        heads = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-        return ops.flash_attn_with_kvcache(*heads, softmax_scale=scale), None
-    is_causal = module.is_causal if is_causal is None else is_causal
-    y = ops.scaled_dot_product_attention(query, key, value, None, 0, is_causal, scale, True)
-    return y.transpose(1, 2), None
-
-
-def register_attention() -> str:
-    """Returns its name."""
-    AttentionInterface.register(_NAME, _attend)
-    AttentionMaskInterface.register(_NAME, sdpa_mask)
-    return _NAME
-
-
-class Swap(NamedTuple):
-    role: str
-    forward: Callable[..., Any]
-    declines: Callable[[Any], str | None] = lambda module: None
-
-
-# By the name of the class, less its family's.
-SWAPS = {
-    "Linear": Swap("linear", _linear, _declines_linear),
-    "RMSNorm": Swap("norm", _norm),
-    "MLP": Swap("activation", _mlp, _declines_mlp),
-    "RotaryEmbedding": Swap("rotary embedding", _angles),
-    "Attention": Swap("rotary embedding", _attention_layer),
+# Other linears are not probed: they may be sharded, and wait for other ranks. True if `[K, N]`.
+_LINEARS = {
+    "torch.nn.modules.linear.Linear.forward": False,
+    "transformers.models.falcon.modeling_falcon.FalconLinear.forward": False,
+    "transformers.pytorch_utils.Conv1D.forward": True,
 }
+_ACTIVATIONS: dict[str, Any] = {
+    "silu": functional.silu,
+    "none": functional.gelu,
+    "tanh": functools.partial(functional.gelu, approximate="tanh"),
+}
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class _Layer(Swap):
+    """Ours serves a call with one plain tensor, while the module is as it was recognised."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self._settings = settings_of(module)
+
+    def is_intact(self, module: Any) -> bool:
+        is_same = type(module).forward is self.theirs
+        for name, value in self._settings.items():
+            is_same &= getattr(module, name, None) == value
+        return is_same
+
+    def compute(self, module: Any, input: Tensor) -> Tensor | None:
+        raise NotImplementedError
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        module = self.module
+        is_plain = len(args) == 1 and not keywords and type(args[0]) is Tensor
+        if is_plain and not needs_torch() and self.is_intact(module):
+            try:
+                if (result := self.compute(module, args[0])) is not None:
+                    return result
+            except REFUSALS:
+                pass
+        return type(module).forward(module, *args, **keywords)
+
+
+def _fits(tensor: Any, input: Tensor) -> bool:
+    return tensor is None or (type(tensor) in PLAIN_TENSORS and tensor.dtype is input.dtype)
+
+
+def _forward_name(module: nn.Module) -> str:
+    forward = type(module).forward
+    return f"{forward.__module__}.{getattr(forward, '__qualname__', '')}"
+
+
+class _Linear(_Layer):
+    role = "linear"
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        weight = module.weight
+        if type(weight) not in PLAIN_TENSORS or weight.dtype not in _FLOATS:
+            raise Declined("its weight is quantized, sharded or not yet made")
+        self._settings, self._is_transposed = {}, _LINEARS[_forward_name(module)]
+
+    def compute(self, module: Any, input: Tensor) -> Tensor | None:
+        weight, bias = module.weight, module.bias
+        if weight is None or not (_fits(weight, input) and _fits(bias, input)):
+            return None
+        return ops.linear(input, weight.T if self._is_transposed else weight, bias)
+
+
+class _Norm(_Layer):
+    role = "norm"
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        shapes = {name: p.shape for name, p in module._parameters.items() if p is not None}
+        is_simple = len(shapes) <= 2 and len({*shapes.values()}) <= 1 and not module._buffers
+        if is_simple and not module._modules and all(len(s) == 1 for s in shapes.values()):
+            self._names = [*shapes]
+            widths = next(iter(shapes.values()), getattr(module, "normalized_shape", (6, 1000)))
+            epsilons = [value for name, value in self._settings.items() if "eps" in name.lower()]
+            for eps, is_centred, offset in itertools.product(
+                [value for value in epsilons if isinstance(value, float)] or [1e-5, 1e-6],
+                (False, True),
+                (0.0, 1.0),
+            ):
+                self._eps, self._is_centred, self._offset = eps, is_centred, offset
+                is_ours = not offset if is_centred else len(shapes) < 2
+                if is_ours and all(self._matches(module, width) for width in widths):
+                    return
+        raise Declined("it is not an RMS or layer norm of the last dimension alone")
+
+    def _matches(self, module: Any, width: int) -> bool:
+        def theirs(input: Tensor) -> Tensor | None:
+            given = {n: t.to(input.dtype) for n, t in zip(self._names, affine, strict=False)}
+            return result_of(module, input, _parameters=module._parameters | given)
+
+        affine = [noise(width) for _ in self._names]
+        for rows, scale in (((2,), 1e3), ((2, 3), abs(self._eps) ** 0.5), ((1, 2, 3), 1)):
+            input = (noise(*rows, width) + 0.5) * scale
+            centred = input - input.mean(-1, keepdim=True) * self._is_centred
+            expected = centred * (centred.square().mean(-1, keepdim=True) + self._eps).rsqrt()
+            if affine:
+                expected = expected * (affine[0] + self._offset) + sum(affine[1:])
+            if not agree(theirs(input), expected):
+                return False
+        return getattr(theirs(input.bfloat16()), "dtype", None) is torch.bfloat16
+
+    def compute(self, module: Any, input: Tensor) -> Tensor | None:
+        weight, bias = [*(getattr(module, name) for name in self._names), None, None][:2]
+        if not (_fits(weight, input) and _fits(bias, input)):
+            return None
+        if self._is_centred:
+            return ops.layer_norm(input, weight, bias, self._eps)
+        return ops.rms_norm(input, weight, self._eps, weight_offset=self._offset)
+
+
+class _Activation(_Layer):
+    role = "activation"
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        input = noise(3, 64) * torch.tensor([[1], [4], [1e4]])
+        result = None if module._parameters or module._modules else result_of(module, input)
+        kinds = [kind for kind, apply in _ACTIVATIONS.items() if agree(result, apply(input))]
+        if not kinds:
+            raise Declined("it is not SiLU or GELU, or works in place")
+        self.kind = kinds[0]
+
+    def compute(self, module: Any, input: Tensor) -> Tensor:
+        return ops.silu(input) if self.kind == "silu" else ops.gelu(input, self.kind)
+
+
+class _Product(nn.Module):
+    """Stands in for a linear, elementwise so that no setting of torch's can round it."""
+
+    def __init__(self, copies: int) -> None:
+        super().__init__()
+        self.weight = noise(8 * copies)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return input.roll(1, -1).repeat(1, 1, len(self.weight) // 8) * self.weight
+
+
+class _GatedMLP(_Layer):
+    """Its linears are still called as modules, so they may have hooks or adapters."""
+
+    role = "gated MLP"
+
+    def __init__(self, module: Any, linears: list[str], activation: str) -> None:
+        super().__init__(module)
+        child = module._modules[activation]
+        try:
+            self._activation = _Activation(child)
+        except Declined:
+            name = type(child).__name__
+            raise Declined(f"its activation is `{name}`, not SiLU or GELU") from None
+        self._activation_name = activation
+        input = noise(2, 3, 8) * torch.tensor([[0.1], [1], [100]])
+        # The gate, the other product and the last. With two linears, the first makes both.
+        for self._names in itertools.permutations(linears):
+            first = _Product(4 - len(linears))
+            stubs = {name: _Product(1) for name in self._names} | {self._names[0]: first}
+            twin = functools.partial(type(child).forward, child)  # Without its hooks.
+            result = result_of(module, input, _modules=stubs | {activation: twin})
+            *products, last = (stubs[name].forward for name in self._names)
+            gate, up = torch.cat([product(input) for product in products], -1).chunk(2, -1)
+            if agree(result, last(_ACTIVATIONS[self._activation.kind](gate) * up)):
+                return
+        raise Declined("it is not a plain gated MLP")
+
+    def is_intact(self, module: Any) -> bool:
+        child = module._modules.get(self._activation_name)
+        return (
+            child is self._activation.module
+            and super().is_intact(module)
+            and self._activation.is_intact(child)
+            and not (child._forward_hooks or child._forward_pre_hooks or has_global_hooks())
+            and isinstance(vars(child).get("forward", self), Swap)
+        )
+
+    def compute(self, module: Any, input: Tensor) -> Any:
+        *firsts, last = [getattr(module, name) for name in self._names]
+        products, kind = [linear(input) for linear in firsts], self._activation.kind
+        if len(products) == 1:
+            (both,) = products
+            return last(ops.silu_and_mul(both) if kind == "silu" else ops.gelu_and_mul(both, kind))
+        gate, up = products
+        return last(ops.swiglu(up, gate) if kind == "silu" else ops.gelu(gate, kind) * up)
+
+
+def recognise(module: nn.Module) -> Swap | None:
+    """Only a module whose name or parts suggest it is probed. Raises `Declined` if that fails."""
+    name, children = type(module).__name__.lower(), module._modules
+    if _forward_name(module) in _LINEARS:
+        return _Linear(module)
+    if "norm" in name and not children:
+        return _Norm(module)
+    if re.search("gelu|silu|swish", name) and not children:
+        return _Activation(module)
+    linears = [key for key, child in children.items() if hasattr(child, "in_features")]
+    others = [key for key in children if key not in linears]
+    is_gated = len(linears) == 3 or (len(linears) == 2 and "gate" in "".join(linears))
+    if is_gated and len(others) == 1 and re.search("mlp|feedforward|ffn|glu|expert", name):
+        return _GatedMLP(module, linears, others[0])
+    return None

@@ -1,0 +1,1 @@
+"""Records the operators of one forward pass, fuses them, and runs them again without its Python."""

@@ -1,0 +1,149 @@
+"""Ours in place of one of transformers' attention functions. Heads come as `[B, heads, S, D]`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import infini.ops as ops
+from infini.ops._integrations.swaps import REFUSALS
+from infini.ops._integrations.transformers import masks
+from infini.ops._registry.registry import REGISTRY
+
+_UNDERSTOOD = {"scaling", "is_causal", "softcap", "sliding_window", "cache"}
+_FULL, _CAUSAL = (-1, -1), (-1, 0)
+
+
+@functools.cache
+def _other_options(theirs: Callable[..., Any]) -> frozenset[str]:
+    """Those that would change its result. An eager one may take sinks from its module."""
+    names = [*inspect.signature(theirs).parameters][5:]
+    return frozenset({*names, "s_aux", "output_attentions", "dropout"} - _UNDERSTOOD)
+
+
+def _paged(cache: Tensor, pitch: int) -> Tensor:
+    batch, heads, keys, depth = cache.shape
+    _, head_step, key_step, step = cache.stride()
+    shape = ((batch - 1) * pitch + keys, 1, heads, depth)
+    return cache.as_strided(shape, (key_step, key_step, head_step, step))
+
+
+def _decode(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **scoring: Any) -> Any:
+    q = q.transpose(1, 2)
+    if mask is None:
+        return ops.flash_attn_with_kvcache(q, k.transpose(1, 2), v.transpose(1, 2), **scoring)
+    pitches = {divmod(t.stride(0), t.stride(2) or -1) for t in (k, v)}
+    pitch, rest = min(pitches)
+    if len(pitches) > 1 or rest or not 0 < pitch < (1 << 31) // len(q):
+        return None
+    if (pages := masks.pages_of(module, mask, len(q), pitch)) is None:
+        return None
+    caches = _paged(k, pitch), _paged(v, pitch)
+    return ops.flash_attn_with_kvcache(
+        q, *caches, cache_seqlens=pages.lengths, block_table=pages.table, **scoring
+    )
+
+
+def _packed(q: Tensor, k: Tensor, v: Tensor, sequences: masks.Sequences, **scoring: Any) -> Any:
+    batch, heads, queries, depth = q.shape
+    queries_in_a_row, keys, values = (t.transpose(1, 2).flatten(0, 1) for t in (q, k, v))
+    result: Any = ops.flash_attn_varlen_func(
+        *(queries_in_a_row, keys, values, sequences.query_offsets, sequences.key_offsets),
+        max_seqlen_q=queries,
+        max_seqlen_k=2 * k.shape[2],
+        causal=sequences.window[1] == 0,
+        window_size=_FULL if sequences.window == _CAUSAL else sequences.window,
+        **scoring,
+    )
+    result = result.view(batch, queries, heads, depth)
+    if sequences.blind is None:
+        return result
+    evenly = v.mean(2).repeat_interleave(heads // v.shape[1], 1)  # What a softmax makes of them.
+    return torch.where(sequences.blind[..., None, None], evenly[:, None], result)
+
+
+def _prefill(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, window: Any, **scoring: Any
+) -> Any:
+    """With a mask."""
+    is_quicker = q.device.type != "cpu" and q.element_size() == 2
+    if not (is_quicker or scoring["softcap"]):
+        return None
+    if REGISTRY.platform(q.device).placement.is_capturing():
+        return None
+    windows = (*([(window - 1, 0)] if isinstance(window, int) else []), _CAUSAL, _FULL)
+    sequences = masks.sequences_of(module, mask, len(q), windows)
+    return sequences and _packed(q, k, v, sequences, **scoring)
+
+
+def _continuous(module: Any, q: Tensor, k: Tensor, v: Tensor, options: Any, **scoring: Any) -> Any:
+    """A step of `generate_batch`. Before 5.27, updating its cache is this function's job."""
+    window = options.get("sliding_window") or getattr(module, "sliding_window", None)
+    if "cache" in options:
+        places = {name: options[name] for name in ("read_index", "write_index")}
+        k, v = options["cache"].update(
+            key_states=k, value_states=v, layer_idx=module.layer_idx, **places
+        )
+    else:
+        k, v = k[0].transpose(0, 1), v[0].transpose(0, 1)
+
+    def option(*names: str) -> Any:
+        value = next(options[name] for name in names if name in options)
+        if isinstance(value, dict):
+            return value["sliding_attention" if window else "full_attention"]
+        return value
+
+    result: Any = ops.flash_attn_varlen_func(
+        *(q[0].transpose(0, 1), k, v, option("cu_seq_lens_q"), option("cu_seq_lens_k")),
+        max_seqlen_q=option("max_length_q", "max_seqlen_q"),
+        max_seqlen_k=option("max_length_k", "max_seqlen_k"),
+        causal=True,
+        window_size=(window - 1, 0) if window else _FULL,
+        **scoring,
+    )
+    return result[None]
+
+
+def _attend(
+    is_eager: bool, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: Any
+) -> Tensor | None:
+    scoring = {"softmax_scale": options.get("scaling"), "softcap": options.get("softcap") or 0}
+    is_uniform = q.shape[3] == v.shape[3] and len(q) == len(k)
+    if "write_index" in options:
+        return _continuous(module, q, k, v, options, **scoring) if is_uniform else None
+    if mask is not None and mask.shape[-2:] != (q.shape[2], k.shape[2]):
+        is_uniform = False
+    result = None
+    if is_uniform and q.shape[2] == 1:
+        result = _decode(module, q, k, v, mask, **scoring)
+    elif is_uniform and mask is not None:
+        result = _prefill(module, q, k, v, mask, options.get("sliding_window"), **scoring)
+    if result is not None or scoring["softcap"]:
+        return result
+    is_causal = options.get("is_causal")
+    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    is_causal = bool(is_causal) and not is_eager and mask is None and q.shape[2] > 1
+    if is_causal:  # A static cache is longer.
+        k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
+    scale = scoring["softmax_scale"]
+    result = ops.scaled_dot_product_attention(q, k, v, mask, 0, is_causal, scale, True)
+    return result.transpose(1, 2).contiguous()
+
+
+def attend(theirs: Callable[..., Any], is_eager: bool, *args: Any, **options: Any) -> Any:
+    given = (*args, options["attention_mask"]) if "attention_mask" in options else args
+    is_plain = len(given) == 5 and all(type(t) is Tensor and t.dim() == 4 for t in given[1:4])
+    for name in _other_options(theirs).intersection(options):
+        is_plain &= not (isinstance(options[name], Tensor) or options[name])
+    if is_plain and (given[4] is None or type(given[4]) is Tensor):
+        try:
+            if (result := _attend(is_eager, *given, options)) is not None:  # type: ignore[call-arg]
+                return result, None
+        except REFUSALS:
+            pass
+    return theirs(*args, **options)

@@ -1,0 +1,129 @@
+"""Runs an attention layer's own `forward`, but with ours for two of the functions that it calls.
+
+Rebinding them in the model's file, or naming another attention in its config, would change other
+models too.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from infini.ops._integrations.probes import probing
+from infini.ops._integrations.swaps import Declined, Swap, needs_torch
+from infini.ops._integrations.transformers import attention, rotary
+
+_ATTENTIONS, _ROTARY = "ALL_ATTENTION_FUNCTIONS", "apply_rotary_pos_emb"
+
+
+class _Attentions:
+    """Stands in for transformers' table of them."""
+
+    def __init__(self, takes_eager: bool) -> None:
+        self._takes_eager = takes_eager
+
+    def _ours(self, name: str, theirs: Any) -> Any:
+        is_eager = name == "eager" and self._takes_eager
+        is_stock = theirs.__module__.startswith("transformers.")
+        if is_stock and (is_eager or name in ("sdpa", "paged|sdpa")):
+            return functools.partial(attention.attend, theirs, is_eager)
+        return theirs
+
+    def get_interface(self, name: str, default: Any) -> Any:
+        return self._ours(name, ALL_ATTENTION_FUNCTIONS.get_interface(name, default))
+
+    def __getitem__(self, name: str) -> Any:
+        return self._ours(name, ALL_ATTENTION_FUNCTIONS[name])
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(ALL_ATTENTION_FUNCTIONS, name)
+
+
+class _Globals(dict[str, Any]):
+    """A module's globals as they are now, but for those that are still what we can replace."""
+
+    def __init__(self, real: dict[str, Any], ours: dict[str, Any]) -> None:
+        super().__init__(__name__=real["__name__"])
+        self._real, self._pairs = real, {name: (real[name], ours[name]) for name in ours}
+
+    def __missing__(self, name: str) -> Any:
+        value = self._real[name]
+        theirs, ours = self._pairs.get(name, (value, value))
+        return ours if value is theirs else value
+
+
+def _rebound(function: Any, ours: dict[str, Any]) -> Callable[..., Any]:
+    """The same code, within the same decorators."""
+    scope, cells = function.__globals__, function.__closure__
+    if (inner := getattr(function, "__wrapped__", None)) is None:
+        scope = _Globals(scope, ours)
+    elif cells:
+        cell = types.CellType(_rebound(inner, ours))
+        cells = tuple(cell if other == types.CellType(inner) else other for other in cells)
+    twin = types.FunctionType(function.__code__, scope, None, function.__defaults__, cells)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
+
+
+def _names_in(forward: Any) -> dict[str, Any]:
+    """The globals that it reads."""
+    inner = inspect.unwrap(forward)
+    if not isinstance(inner, types.FunctionType) or not inspect.isfunction(forward):
+        return {}
+    scope = inner.__globals__
+    return {name: scope[name] for name in inner.__code__.co_names if name in scope}
+
+
+@functools.cache
+def _replacements(forward: Any, takes_eager: bool) -> tuple[set[str], Callable[..., Any]]:
+    names, ours = _names_in(forward), dict[str, Any]()
+    if names.get(_ATTENTIONS) is ALL_ATTENTION_FUNCTIONS:
+        ours[_ATTENTIONS] = _Attentions(takes_eager)
+    with probing():
+        if _ROTARY in names and (rotate := rotary.replacement(names[_ROTARY])):
+            ours[_ROTARY] = rotate
+    return set(ours), _rebound(forward, ours)
+
+
+class AttentionLayer(Swap):
+    def __init__(self, module: nn.Module, model: Any) -> None:
+        super().__init__(module)
+        # Elsewhere `eager` was asked for, to get the weights. Flash attention shows that the
+        # function's arguments say all that it does.
+        self._takes_eager = bool(model and model._supports_flash_attn and not model._supports_sdpa)
+        replaced = _replacements(self.theirs, self._takes_eager)[0]
+        chosen = getattr(getattr(module, "config", None), "_attn_implementation", "sdpa")
+        self.why_not_attention = None
+        if _ATTENTIONS not in replaced:
+            self.why_not_attention = "the model computes it with code of its own"
+        elif chosen != "sdpa" and not (chosen == "eager" and self._takes_eager):
+            self.why_not_attention = f"it is `{chosen}`, and only `sdpa` is replaced"
+        elif hasattr(module, "sinks"):
+            self.why_not_attention = "it has sinks"
+        parts = ["attention"] * (not self.why_not_attention)
+        self.role = " and ".join(parts + ["rotary embedding"] * (_ROTARY in replaced))
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        module = self.module
+        forward = type(module).forward
+        if forward is self.theirs and not (needs_torch() or torch.compiler.is_compiling()):
+            wants_weights = self._takes_eager and module.config.output_attentions
+            forward = _replacements(forward, self._takes_eager and not wants_weights)[1]
+        return forward(module, *args, **keywords)
+
+
+def recognise(module: nn.Module, model: Any) -> AttentionLayer | None:
+    """`model` is the transformers model that it is nearest within, if there is one."""
+    if _names_in(type(module).forward).keys() & {_ATTENTIONS, _ROTARY}:
+        return AttentionLayer(module, model if hasattr(module, "config") else None)
+    names = [type(part).__name__ for part in module.modules()]
+    if model and names[0].endswith("Attention") and not any("Attention" in n for n in names[1:]):
+        raise Declined("it computes attention with code of its own")
+    return None

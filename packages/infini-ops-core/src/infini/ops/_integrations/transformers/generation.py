@@ -1,0 +1,141 @@
+"""A model's own `generate`, with a `Decoder` in its greedy and sampling loop."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import (
+    Cache,
+    GenerationMixin,
+    LogitsProcessorList,
+    MinLengthLogitsProcessor,
+    MinNewTokensLengthLogitsProcessor,
+    StoppingCriteriaList,
+)
+
+from infini.ops._integrations.swaps import Swap, twin_of
+from infini.ops._integrations.transformers.decoding import Decoder, Shelf
+
+_GOES_BY_MASKS = ("_can_compile_fullgraph", "_supports_attention_backend", "_supports_flex_attn")
+
+
+def can_generate(module: nn.Module) -> bool:
+    return isinstance(module, GenerationMixin)
+
+
+@functools.cache
+def _with_our_loop(kind: Any) -> type[Any]:
+    """`generate` takes its loop from the class."""
+
+    def _sample(twin: Any, *args: Any, **keywords: Any) -> Any:
+        return twin._our_loop(*args, **keywords)
+
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    members = names | {"__slots__": ("_our_loop",), "_sample": _sample}
+    return type(kind)(kind.__name__, (kind,), members)  # type: ignore[no-any-return]
+
+
+def _why_eager(model: Any, config: Any, is_synced: bool) -> str | None:
+    if type(model)._sample is not GenerationMixin._sample:
+        return "the model has a sampling loop of its own"
+    if not any(getattr(model, claim, False) for claim in _GOES_BY_MASKS):
+        return "its attention may take the size of the cache for the count of tokens"
+    if config.disable_compile or config.compile_config is not None:
+        return "`disable_compile` or `compile_config` is set"
+    if config.output_attentions or config.output_hidden_states:
+        return "attentions or hidden states are asked for"
+    if is_synced or torch._C._is_any_autocast_enabled():
+        return "`synced_gpus` or autocast is on"
+    return None
+
+
+class _Stopping(StoppingCriteriaList):  # type: ignore[misc]
+    """Launches the next step first: the loop is about to wait for the device, as streamers do."""
+
+    def __init__(self, criteria: Any, decoder: Decoder, streamer: Any) -> None:
+        super().__init__(criteria)
+        self._criteria, self._decoder, self._streamer = criteria, decoder, streamer
+
+    def __call__(self, tokens: Tensor, *args: Any, **keywords: Any) -> Any:
+        if tokens.shape[1] < self._decoder.max_length:
+            self._decoder.launch(tokens)
+        verdicts = self._criteria(tokens, *args, **keywords)
+        if self._streamer is not None:
+            self._streamer.put(tokens[:, -1].contiguous().cpu())
+        return verdicts
+
+
+class _NoEndBefore:
+    """A processor for a least length. transformers' own takes as long as a small model's step."""
+
+    def __init__(self, theirs: Any, length: int) -> None:
+        self._theirs, self._length = theirs, length
+        self._is_end: Tensor | None = None
+
+    def __call__(self, tokens: Tensor, scores: Tensor) -> Tensor:
+        if tokens.shape[-1] >= self._length:
+            return scores.clone()
+        if self._is_end is None:
+            self._is_end = self._theirs(tokens, torch.zeros_like(scores)) != 0
+        return scores.masked_fill(self._is_end, -math.inf)
+
+
+def _quicker(processor: Any) -> Any:
+    if type(processor) is MinLengthLogitsProcessor:
+        return _NoEndBefore(processor, processor.min_length)
+    if type(processor) is MinNewTokensLengthLogitsProcessor:
+        return _NoEndBefore(processor, processor.prompt_length_to_skip + processor.min_new_tokens)
+    return processor
+
+
+class Generate(Swap):
+    method = "generate"
+    role = "one recorded step, fused and replayed"
+
+    def __init__(
+        self, model: nn.Module, name: str, swapped: dict[str, str], left: dict[str, str]
+    ) -> None:
+        super().__init__(model)
+        self._shelf, self._report = Shelf(), (name, swapped, left)
+
+    def _note(self, refusal: str | None) -> None:
+        name, swapped, left = self._report
+        swapped.pop(name, None), left.pop(name, None)
+        (left if refusal else swapped)[name] = refusal or self.role
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        model, refusals = self.module, ["only greedy search and sampling are recorded"]
+        is_cache_given = any(isinstance(value, Cache) for value in keywords.values())
+        twin = twin_of(_with_our_loop(model.__class__), vars(model))
+        loop = functools.partial(self._sample, model, is_cache_given, refusals)
+        object.__setattr__(twin, "_our_loop", loop)
+        result = type(model).generate(twin, *args, **keywords)
+        self._note(refusals[-1])
+        return result
+
+    def _sample(
+        self, model: Any, is_cache_given: bool, refusals: list[Any], *args: Any, **keywords: Any
+    ) -> Any:
+        config, theirs = keywords.get("generation_config"), type(model)._sample
+        reason = config and _why_eager(model, config, keywords.get("synced_gpus", False))
+        if reason or config is None:
+            refusals.append(reason or refusals[-1])
+            return theirs(model, *args, **keywords)
+        criteria, streamer = keywords["stopping_criteria"], keywords.pop("streamer", None)
+        decoder = Decoder(model, self._shelf, criteria.max_length)
+        keywords["stopping_criteria"] = _Stopping(criteria, decoder, streamer)
+        keywords["logits_processor"] = LogitsProcessorList(
+            map(_quicker, keywords["logits_processor"])
+        )
+        try:
+            result = theirs(decoder, *args, **keywords)
+        finally:
+            decoder.finish(hands_back=is_cache_given or bool(config.return_dict_in_generate))
+        if streamer is not None:
+            streamer.end()
+        refusals.append(decoder.refusal)
+        return result
