@@ -1,16 +1,22 @@
-"""Tokens per second of a whole model, beside transformers. Takes the device as its argument.
+"""Tokens per second through `accelerate` and `generate`, beside eager transformers.
 
-On the CPU the model is SmolLM2-135M, and on a GPU random weights of Llama-3-8B's shape, in bf16.
-Each figure is the wall clock over 128 greedy tokens after a prompt of 128, that prompt included.
-The sides take turns, and the medians of 3 runs after a first are compared.
+Arguments name the models. On a GPU they have random weights of a published shape, and on the CPU
+there is SmolLM2-135M, all in bf16. Each figure is the wall clock over 128 greedy tokens after a
+prompt of 128, that prompt included: the median of 3 runs after a first, or for eager transformers
+on a GPU one run after a short one. A batch is padded on the left, by 0 to 93 tokens.
+
+Each model has a process of its own, with no tuning stored and nothing compiled, and then a second
+one with both. Logits are held to eager transformers' over the same tokens.
 """
 
 from __future__ import annotations
 
-import copy
 import json
+import os
 import statistics
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,95 +25,127 @@ from typing import Any
 import torch
 import transformers
 from report import Row, print_table
+from shapes import SHAPES, random_model
 
 import infini.ops as ops
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import checkpoint
-from generate import generate
+import generate as example
 
-DEVICE = sys.argv[1] if len(sys.argv) > 1 else "cuda" if torch.cuda.is_available() else "cpu"
-TOKENS, RUNS = 128, 3
-Side = Callable[[torch.Tensor], object]
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TOKENS = 128
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LLAMA = {
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
+# By model and batch: the tokens per second that are required, and the goal.
+TARGETS: dict[str, dict[int, tuple[float | None, float | None]]] = {
+    "Llama-3.1-8B": {1: (180, 198), 32: (4000, 5200)},
+    "Qwen3-0.6B": {1: (1000, 1800), 32: (None, None)},
+    "Gemma-3-12B": {1: (105, 122)},
+    SMALL: {1: (None, None)},
 }
 
 
-def models() -> tuple[checkpoint.Checkpoint, Any]:
-    dtype, automatic = torch.bfloat16, transformers.AutoModelForCausalLM
-    if DEVICE == "cpu":
-        return checkpoint.load(SMALL, DEVICE, dtype), automatic.from_pretrained(SMALL, dtype=dtype)
-    config = transformers.LlamaConfig(**LLAMA)
-    with torch.device(DEVICE):
-        theirs = automatic.from_config(config, dtype=dtype).eval()
-    settings = json.loads(config.to_json_string())
-    return checkpoint.Checkpoint(settings, checkpoint.Weights(None, DEVICE, dtype)), theirs
+def load(name: str) -> Any:
+    if name in SHAPES:
+        return random_model(name, DEVICE)
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).to(DEVICE)
 
 
-def sides_by_batch() -> dict[int, dict[str, Side]]:
-    ours, theirs = models()
-
-    def their_side(accelerated: bool = False, **options: Any) -> Side:
-        model = copy.deepcopy(theirs, {id(weight): weight for weight in theirs.parameters()})
-        if accelerated:
-            ops.accelerate(model)
-        options |= {"do_sample": False, "min_new_tokens": TOKENS, "max_new_tokens": TOKENS}
-        return lambda x: model.generate(x, attention_mask=torch.ones_like(x), **options).tolist()
-
-    def compiled() -> dict[str, Side]:
-        """With a static cache, `generate` compiles its decoding step: here for each batch size."""
-        config = transformers.CompileConfig(dynamic=False)
-        return {"compiled": their_side(cache_implementation="static", compile_config=config)}
-
-    example: dict[str, Side] = {"generate.py": lambda x: generate(ours, x.tolist(), TOKENS)}
-    eager = {"accelerate": their_side(accelerated=True), "eager": their_side()}
-    if DEVICE == "cpu":
-        return {1: example | eager}
-    return {1: example | eager | compiled(), 32: example | compiled()}
+def prompts(batch: int) -> dict[str, torch.Tensor]:
+    tokens = torch.randint(3, 1000, (batch, TOKENS), generator=torch.Generator().manual_seed(0))
+    mask = (torch.arange(TOKENS) >= 3 * torch.arange(batch)[:, None]).long()
+    return {"input_ids": (tokens * mask).to(DEVICE), "attention_mask": mask.to(DEVICE)}
 
 
-def rates(batch: int, sides: dict[str, Side]) -> dict[str, float]:
-    prompts = torch.randint(1000, (batch, TOKENS), device=DEVICE)
-    samples: dict[str, list[float]] = {name: [] for name in sides}
-    for _ in range(1 + RUNS):
-        for name, side in sides.items():
-            started = time.perf_counter()
-            side(prompts)
-            samples[name].append(batch * TOKENS / (time.perf_counter() - started))
-    return {name: statistics.median(values[1:]) for name, values in samples.items()}
+def generation(model: Any, batch: int, count: int = TOKENS, **options: Any) -> Callable[[], Any]:
+    options |= prompts(batch) | {"min_new_tokens": count, "max_new_tokens": count}
+    return lambda: model.generate(**options, do_sample=False)
 
 
-def rows(batch: int, speeds: dict[str, float]) -> Iterator[Row]:
-    def ratio(side: str, rival: str, required: float | None, goal: float | None = None) -> Row:
-        ours, theirs = (f"{speeds[name]:.1f} tokens/s" for name in (side, rival))
-        figure = speeds[side] / speeds[rival]
-        return Row(f"{side} over {rival}", ours, theirs, figure, required, goal)
+def seconds(work: Callable[[], Any], runs: int = 1) -> float:
+    samples = []
+    for _ in range(runs):
+        started = time.perf_counter()
+        torch.as_tensor(work()).tolist()
+        samples.append(time.perf_counter() - started)
+    return statistics.median(samples)
 
-    if DEVICE == "cpu":
-        yield ratio("generate.py", "eager", 1.5, 3)
-        yield ratio("accelerate", "eager", None)
-    elif batch == 1:
-        yield Row("generate.py, tokens/s", "", "", speeds["generate.py"], 170, 195)
-        yield ratio("generate.py", "compiled", 1.45)
-        yield ratio("accelerate", "eager", 1.4, 2)
+
+def logits_of(model: Any, batch: int, tokens: Any = None) -> Any:
+    """With `tokens`, those are what it must choose."""
+
+    def forced(given: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        return torch.zeros_like(scores).scatter_(1, tokens[:, given.shape[1], None], 1)
+
+    processors = [] if tokens is None else [forced]
+    options = {"output_logits": True, "return_dict_in_generate": True}
+    return generation(model, batch, 8, logits_processor=processors, **options)()
+
+
+def first_generate(model: Any) -> tuple[Any, float]:
+    """With `accelerate` itself."""
+    started, done = time.perf_counter(), ops.accelerate(model)
+    generation(model, 1)().tolist()
+    return done, time.perf_counter() - started
+
+
+def example_rates(name: str, config: Any) -> Iterator[Row]:
+    if name not in SHAPES:
+        model = checkpoint.load(name, DEVICE, torch.bfloat16)
     else:
-        yield Row("generate.py, tokens/s", "", "", speeds["generate.py"], None, 5500)
-        yield ratio("generate.py", "compiled", 1.3)
+        weights = checkpoint.Weights(None, DEVICE, torch.bfloat16)
+        model = checkpoint.Checkpoint(json.loads(config.to_json_string(use_diff=False)), weights)
+    for batch in TARGETS[name]:
+        texts = [[token for token in row if token] for row in prompts(batch)["input_ids"].tolist()]
+        times = [seconds(lambda: example.generate(model, texts, TOKENS), n) for n in (1, 3)]  # noqa: B023
+        yield Row(f"batch {batch}, `examples/generate.py`", "", "", batch * TOKENS / times[1])
 
 
-def report(all_sides: dict[int, dict[str, Side]]) -> None:
-    machine = "CPU" if DEVICE == "cpu" else torch.cuda.get_device_name()
-    for batch, sides in all_sides.items():
-        title = f"Batch {batch}: {machine}, transformers {transformers.__version__}"
-        print_table(title, list(rows(batch, rates(batch, sides))))
+def measure(name: str) -> Iterator[Row]:
+    model = load(name)
+    done, cold = first_generate(model)
+    yield Row("first `generate`, cold, s", "", "", cold, 20, lower_is_better=True)
+    rates, results = {}, {}
+    for batch in TARGETS[name]:
+        seconds(generation(model, batch))
+        rates[batch] = batch * TOKENS / seconds(generation(model, batch), 3)
+        results[batch] = logits_of(model, batch)
+    if "decoding" in done.left:
+        print(f"{name} decoded eagerly: {done.left['decoding']}")
+    done.undo()
+    for batch, targets in TARGETS[name].items():
+        ours, theirs = (
+            torch.stack(result.logits)
+            for result in (results[batch], logits_of(model, batch, results[batch].sequences))
+        )
+        eager = batch * TOKENS / seconds(generation(model, batch), 3 if DEVICE == "cpu" else 1)
+        speeds = f"{rates[batch]:.1f}", f"{eager:.1f}"
+        yield Row(f"batch {batch}, tokens/s", *speeds, rates[batch], *targets)
+        gain = (2.3, 4) if DEVICE == "cpu" else (None, None)
+        yield Row(f"batch {batch}, over eager", *speeds, rates[batch] / eager, *gain)
+        error = float((ours - theirs).norm() / theirs.norm())
+        yield Row(f"batch {batch}, logits' distance from eager's, over their norm", "", "", error)
+    if model.config.model_type in checkpoint.MODEL_TYPES:
+        yield from example_rates(name, model.config)
+
+
+def main(arguments: list[str]) -> None:
+    if arguments[:1] == ["--cold"]:
+        machine = "CPU" if DEVICE == "cpu" else torch.cuda.get_device_name()
+        title = f"{arguments[1]}: {machine}, transformers {transformers.__version__}"
+        print_table(title, [*measure(arguments[1])])
+    elif arguments[:1] == ["--stored"]:
+        stored = first_generate(load(arguments[1]))[1]
+        row = Row("first `generate`, tuning stored, s", "", "", stored, 3, lower_is_better=True)
+        print_table(arguments[1], [row])
+    else:
+        for name in arguments or ([SMALL] if DEVICE == "cpu" else SHAPES):
+            with tempfile.TemporaryDirectory() as folder:
+                paths = {"INFINI_OPS_TUNING_PATH": f"{folder}/t.json", "TRITON_CACHE_DIR": folder}
+                for stage in ("--cold", "--stored"):
+                    command = [sys.executable, __file__, stage, name]
+                    subprocess.run(command, env=os.environ | paths, check=True)
 
 
 if __name__ == "__main__":
-    report(sides_by_batch())
+    main(sys.argv[1:])

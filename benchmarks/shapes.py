@@ -1,0 +1,34 @@
+"""Published models' shapes, for random weights."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import transformers
+
+_SIZES = (
+    *("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads"),
+    *("head_dim", "intermediate_size", "vocab_size"),
+)
+_TIED = {"tie_word_embeddings": True}
+SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
+    "Llama-3.1-8B": ("llama", (32, 4096, 32, 8, 128, 14336, 128256), {}),
+    "Qwen3-0.6B": ("qwen3", (28, 1024, 16, 8, 128, 3072, 151936), _TIED),
+    "Gemma-3-12B": (
+        "gemma3_text",
+        (48, 3840, 16, 8, 256, 15360, 262208),
+        _TIED | {"sliding_window": 1024},
+    ),
+}
+
+
+def random_model(name: str, device: str) -> Any:
+    kind, sizes, settings = SHAPES[name]
+    tokens = {"pad_token_id": 0, "eos_token_id": 2}
+    config = transformers.AutoConfig.for_model(
+        kind, **dict(zip(_SIZES, sizes, strict=True)), **settings, **tokens
+    )
+    torch.manual_seed(0)
+    with torch.device(device):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
