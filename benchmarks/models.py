@@ -41,6 +41,7 @@ TARGETS: dict[str, dict[int, tuple[float | None, float | None]]] = {
     "Llama-3.1-8B": {1: (180, 198), 32: (4000, 5200)},
     "Qwen3-0.6B": {1: (1000, 1800), 32: (None, None)},
     "Gemma-3-12B": {1: (105, 122)},
+    "Qwen3-30B-A3B": {1: (260, 400), 32: (1300, 1800)},
     SMALL: {1: (None, None)},
 }
 

@@ -20,6 +20,16 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
         (48, 3840, 16, 8, 256, 15360, 262208),
         _TIED | {"sliding_window": 1024},
     ),
+    "Qwen3-30B-A3B": (
+        "qwen3_moe",
+        (48, 2048, 32, 4, 128, 6144, 151936),
+        {
+            "num_experts": 128,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 768,
+            "norm_topk_prob": True,
+        },
+    ),
 }
 
 

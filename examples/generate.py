@@ -23,7 +23,10 @@ import infini.ops as ops
 
 # From a layer's number and its queries, keys and values, to its attention.
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
-CONSTANT: dict[str, Any] = {"constant_weights": True}
+
+
+def _added(residual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return ops.fused_linear(x, weight, bias, residual, constant_weights=True)
 
 
 class Batch:
@@ -47,9 +50,10 @@ class Batch:
 
     def _normed(self, project: Any, x: Tensor, weight: Tensor, *factors: Any) -> Any:
         """The kernels fold the norm into the product of one row only."""
+        eps = self.model.eps
         if len(x) == 1:
-            return project(x, *factors, norm_weight=weight, eps=self.model.eps, **CONSTANT)
-        return project(ops.rms_norm(x, weight, self.model.eps), *factors, **CONSTANT)
+            return project(x, *factors, norm_weight=weight, eps=eps, constant_weights=True)
+        return project(ops.rms_norm(x, weight, eps), *factors, constant_weights=True)
 
     def _hidden(self, tokens: Tensor, positions: Tensor, slots: Tensor, attend: Attend) -> Tensor:
         model, x = self.model, ops.embedding(tokens, self.model.embedding)
@@ -60,9 +64,9 @@ class Batch:
             norms = layer.q_norm, layer.k_norm, model.eps, 0
             q, k = ops.fused_rotary(q, k, cos, sin, False, *norms, v, slots, *caches)
             y = attend(i, q[0], k[0], v[0]).view(len(x), -1)
-            x = ops.fused_linear(y, *layer.output, x, **CONSTANT)
+            x = _added(x, y, *layer.output)
             y = self._normed(ops.gated_linear, x, layer.mlp_norm, *layer.gate_up)
-            x = ops.fused_linear(y, *layer.down, x, **CONSTANT)
+            x = _added(x, y, *layer.down)
         return x
 
     def _logits(self, hidden: Tensor) -> Tensor:

@@ -17,7 +17,8 @@ const char* PointerType(InfiniOpsDtype dtype) {
       {INFINI_OPS_FLOAT, 32, "*fp32"},  {INFINI_OPS_FLOAT, 64, "*fp64"},
       {INFINI_OPS_BOOL, 8, "*u1"},      {INFINI_OPS_UINT, 8, "*u8"},
       {INFINI_OPS_INT, 8, "*i8"},       {INFINI_OPS_INT, 16, "*i16"},
-      {INFINI_OPS_INT, 32, "*i32"},     {INFINI_OPS_INT, 64, "*i64"}};
+      {INFINI_OPS_INT, 32, "*i32"},     {INFINI_OPS_INT, 64, "*i64"},
+      {INFINI_OPS_UINT, 32, "*u32"}};
   for (const auto& type : kTypes) {
     if (type.code == dtype.code && type.bits == dtype.bits) return type.name;
   }

@@ -64,24 +64,6 @@ struct Part {
   }
 };
 
-template <bool kTransposed>
-__device__ uint4 LoadTile(uint32_t address) {
-  uint4 tile;
-#define INFINI_OPS_LOAD(suffix)                                         \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" suffix                   \
-               ".shared.b16 {%0, %1, %2, %3}, [%4];"                    \
-               : "=r"(tile.x), "=r"(tile.y), "=r"(tile.z), "=r"(tile.w) \
-               : "r"(address)                                           \
-               : "memory")
-  if constexpr (kTransposed) {
-    INFINI_OPS_LOAD(".trans");
-  } else {
-    INFINI_OPS_LOAD("");
-  }
-#undef INFINI_OPS_LOAD
-  return tile;
-}
-
 __device__ uint32_t Transpose8x8(uint32_t pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
   return pair;

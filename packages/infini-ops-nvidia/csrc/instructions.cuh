@@ -69,6 +69,25 @@ __device__ void MultiplyAddPacks(float (&sums)[4], uint4 upper, uint4 lower,
   MultiplyAdd<T>(sums, {upper.z, lower.z, upper.w, lower.w}, {b.z, b.w});
 }
 
+// Four 8 by 8 matrices in shared memory. Each lane gives the address of a row.
+template <bool kTransposed>
+__device__ uint4 LoadTile(uint32_t address) {
+  uint4 tile;
+#define INFINI_OPS_LOAD(suffix)                                         \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" suffix                   \
+               ".shared.b16 {%0, %1, %2, %3}, [%4];"                    \
+               : "=r"(tile.x), "=r"(tile.y), "=r"(tile.z), "=r"(tile.w) \
+               : "r"(address)                                           \
+               : "memory")
+  if constexpr (kTransposed) {
+    INFINI_OPS_LOAD(".trans");
+  } else {
+    INFINI_OPS_LOAD("");
+  }
+#undef INFINI_OPS_LOAD
+  return tile;
+}
+
 // An `a` from a matrix that is stored the other way. Each word is one term of
 // two neighbouring rows, which stand for rows `g` and `g + 8`.
 __device__ inline uint4 FromTerms(uint32_t first, uint32_t second,

@@ -6,8 +6,8 @@
 #include "instructions.cuh"
 #include "pack.cuh"
 #include "projections.h"
-#include "row_copy.cuh"
 #include "row_team.cuh"
+#include "weight_stream.cuh"
 
 namespace infini_ops {
 namespace {
@@ -215,101 +215,31 @@ __global__ void __launch_bounds__(kMaxVectorThreads, 3)
   pair.Store(p, 0, sums.first * scale, sums.second * scale, addends);
 }
 
-// A stage of the ring has 16 packs of each of a block's weight rows, and then
-// of the input's. Odd rows swap their halves of each 128 bytes, for the banks.
-constexpr int kStages = 4;
-constexpr int kStagePacks = 16;
-
-__host__ __device__ constexpr int InStage(int row, int pack) {
-  return (row * kStagePacks + (pack ^ row % 2 * 4)) * 16;
-}
-
-// Eight pairs are the tensor cores' wide operand. A block has `kTiles` of
-// those, which share the input, and four warps share out each one's K.
-// `kRowTiles` counts the input's rows in eights.
-template <typename T, int kTiles, int kRowTiles>
+// Several rows, and a block to `8 * kTiles` pairs.
+template <typename T, int kTiles, int kRows>
 __global__ void __launch_bounds__(4 * kTiles * kWarpSize)
     TileKernel(const __grid_constant__ ProjectionArguments p) {
-  constexpr int kPairs = 8 * kTiles, kRows = 8 * kRowTiles,
-                kInputCopies = (kRows + kPairs - 1) / kPairs,
-                kStageBytes = InStage(2 * kPairs + kRows, 0);
+  using Stream = WeightStream<T, kTiles, kRows>;
+  constexpr int kPairs = Stream::kPart;
   extern __shared__ __align__(128) char ring[];
-  const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-  const int tile = warp / 4, quarter = warp % 4, g = lane / 4, t = lane % 4;
-  const int own_row = threadIdx.x / kStagePacks,
-            own_pack = threadIdx.x % kStagePacks, packs = p.depth / 8;
-  const Pair copied(p, blockIdx.x * kPairs + own_row);
-  const char *weights[2] = {copied.Weights(p, 0), copied.Weights(p, 1)},
-             *inputs[kInputCopies];
-#pragma unroll
-  for (int i = 0; i < kInputCopies; ++i) {
-    const int row = own_row + i * kPairs;
-    inputs[i] = row < p.rows ? At(p.input, row, 0) : nullptr;
-  }
-  const auto copy = [&](auto reuse, unsigned step, int part, const char* row) {
-    const int pack = step * kStagePacks + own_pack;
-    CopyPack<decltype(reuse)::value>(
-        SharedAddress(ring) + step % kStages * kStageBytes +
-            InStage(part * kPairs, 0) + InStage(own_row, own_pack),
-        pack < packs ? reinterpret_cast<uint64_t>(row) : 0, 16 * pack);
-  };
-  const auto fetch_weights = [&](unsigned step) {
-#pragma unroll
-    for (int i = 0; i < 2; ++i)
-      copy(std::integral_constant<Reuse, Reuse::kNone>(), step, i, weights[i]);
-  };
-  const auto fetch_input = [&](unsigned step) {
-#pragma unroll
-    for (int i = 0; i < kInputCopies; ++i) {
-      if (own_row + i * kPairs < kRows)
-        copy(std::integral_constant<Reuse, Reuse::kLikely>(), step, 2 + i,
-             inputs[i]);
-    }
-    asm volatile("cp.async.commit_group;" ::: "memory");
-  };
-
+  const int first = blockIdx.x * kPairs;
   if (!p.has_constant_weights) WaitForPreviousKernel();
-#pragma unroll
-  for (int step = 0; step < kStages - 1; ++step) fetch_weights(step);
-  FollowPreviousKernel();
-#pragma unroll
-  for (int step = 0; step < kStages - 1; ++step) fetch_input(step);
-  float sums[kRowTiles][4] = {};
-#pragma unroll 1
-  for (unsigned step = 0; step * kStagePacks < packs; ++step) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
-    __syncthreads();
-    fetch_weights(step + kStages - 1);
-    fetch_input(step + kStages - 1);
-    const auto at = [&](int row) {
-      return *reinterpret_cast<const uint4*>(
-          ring + step % kStages * kStageBytes + InStage(row, 0) +
-          InStage(g, 4 * quarter + t));
-    };
-    const uint4 upper = at(8 * tile), lower = at(kPairs + 8 * tile);
-#pragma unroll
-    for (int r = 0; r < kRowTiles; ++r)
-      MultiplyAddPacks<T>(sums[r], upper, lower, at(2 * kPairs + 8 * r));
-  }
-  asm volatile("cp.async.wait_all;" ::: "memory");
-  __syncthreads();
-
-  auto* partial = reinterpret_cast<float2(*)[2 * kRowTiles][kWarpSize]>(ring);
-#pragma unroll
-  for (int i = 0; i < 2 * kRowTiles; ++i)
-    partial[warp][i][lane] = {sums[i / 2][i % 2], sums[i / 2][2 + i % 2]};
-  __syncthreads();
-  const Pair pair(p, blockIdx.x * kPairs + 8 * tile + g);
-#pragma unroll
-  for (int i = quarter; i < 2 * kRowTiles; i += 4) {
-    const int row = i / 2 * 8 + 2 * t + i % 2;
-    if (row >= p.rows || !pair.exists()) continue;
-    const Pair::Addends<T> addends = pair.Load<T>(p, row);
-    float2 sum{};
-#pragma unroll
-    for (int w = 4 * tile; w < 4 * tile + 4; ++w)
-      sum.x += partial[w][i][lane].x, sum.y += partial[w][i][lane].y;
-    pair.Store(p, row, sum.x, sum.y, addends);
+  const Stream stream(
+      ring, p.depth, sizeof(T),
+      [&](int half, int index) {
+        return Pair(p, first + index).Weights(p, half);
+      },
+      [&](int row) -> const char* {
+        return row < p.rows ? At(p.input, row, 0) : nullptr;
+      },
+      FollowPreviousKernel);
+  const int index = threadIdx.x % kPairs;
+  const Pair pair(p, first + index);
+  if (!pair.exists()) return;
+  for (int row = threadIdx.x / kPairs; row < p.rows;
+       row += Stream::kThreads / kPairs) {
+    pair.Store(p, row, stream.Sum(row, index), stream.Sum(row, kPairs + index),
+               pair.Load<T>(p, row));
   }
 }
 
@@ -379,13 +309,18 @@ class FusedProjections : public Kernel {
   template <typename T, int kTiles>
   Launcher ForTiles() const {
     const Projections& p = reader_.layout();
-    const int row_tiles = p.rows <= 8 ? 1 : p.rows <= 16 ? 2 : 4;
-    return Launcher(Symbol(row_tiles == 1   ? TileKernel<T, kTiles, 1>
-                           : row_tiles == 2 ? TileKernel<T, kTiles, 2>
-                                            : TileKernel<T, kTiles, 4>),
-                    CeilDiv(p.pairs, 8 * kTiles), 4 * kTiles * kWarpSize, 1,
-                    {kStages * InStage(16 * kTiles + 8 * row_tiles, 0), 1,
-                     /*starts_early=*/true});
+    return p.rows <= 8    ? ForTiles<T, kTiles, 8>()
+           : p.rows <= 16 ? ForTiles<T, kTiles, 16>()
+                          : ForTiles<T, kTiles, 32>();
+  }
+
+  template <typename T, int kTiles, int kRows>
+  Launcher ForTiles() const {
+    using Stream = WeightStream<T, kTiles, kRows>;
+    return Launcher(Symbol(TileKernel<T, kTiles, kRows>),
+                    CeilDiv(reader_.layout().pairs, Stream::kPart),
+                    Stream::kThreads, 1,
+                    {Stream::kBytes, 1, /*starts_early=*/true});
   }
 
   ProjectionReader reader_;

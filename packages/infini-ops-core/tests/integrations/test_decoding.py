@@ -68,6 +68,28 @@ def test_the_step_of_one_sequence_is_fused(device, family):
 
 
 @each_device
+@pytest.mark.parametrize(
+    ("family", "router"),
+    [
+        ("qwen3_moe", "topk_softmax"),
+        ("gpt_oss", "topk_softmax"),
+        ("deepseek_v3", "topk_sigmoid"),
+        ("qwen2_moe", "topk_softmax"),
+    ],
+)
+def test_routers_and_experts_are_in_the_step(device, family, router):
+    plain, _ = build(family, transformers.AutoModelForCausalLM, generated)
+    model = copy.deepcopy(plain.to(device))
+    ops.accelerate(model)
+    assert_same(generated(model), generated(plain))
+    generated(model.bfloat16())
+    nodes = model.generate._shelf.steps[-1]._replay._program.nodes
+    names = [node.function.__name__ for node in nodes]
+    assert names.count(router) == names.count("fused_experts") > 0
+    assert names[names.index(router) + 1] == "fused_experts"
+
+
+@each_device
 def test_the_cache_grows(passes, device):
     model, done, plain = pair(device=device)
     assert_same(generated(model, count=530), generated(plain, count=530))

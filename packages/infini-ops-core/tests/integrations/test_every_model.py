@@ -12,6 +12,7 @@ from support.models import PROMPTS, transformers
 
 TYPES = sorted(transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 PARTS = ("linear", "norm", "activation", "gated MLP", "rotary embedding", "attention", "decoding")
+PARTS += ("router", "experts")
 MASK = (torch.arange(9) >= torch.tensor([[4], [0]])).long()
 
 
@@ -53,5 +54,6 @@ def test_it_keeps_its_logits_with_a_padded_batch(counts, monkeypatch, model_type
     ran = {name.removeprefix("infini::") for name in profile.counts}
     assert ("decoding" in done.swapped) != ("decoding" in done.left)
     assert "linear" in ran or "linear" not in done.swapped.values()
+    assert "fused_experts" in ran or "experts" not in done.swapped.values()
     roles = {part for role in done.swapped.values() for part in role.split(" and ")}
     counts.update(["built", *(part for part in PARTS if part in roles or part in done.swapped)])

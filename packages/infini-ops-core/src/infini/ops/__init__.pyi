@@ -402,6 +402,167 @@ def linear(
 
 class Linear(OperatorClass): ...
 
+def topk_softmax(
+    gating_output: Tensor,
+    bias: Tensor | None = None,
+    is_padding: Tensor | None = None,
+    renormalize: bool | int = False,
+    topk_weights: Tensor | None = None,
+    topk_indices: Tensor | None = None,
+    token_expert_indices: Tensor | None = None,
+    *,
+    topk: int | None = None,
+    **controls: Unpack[_Controls],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Computes each row's best `topk` by its softmax: their weights, their ids, and `j * tokens
+    + t`."""
+
+class TopkSoftmax(OperatorClass): ...
+
+def topk_sigmoid(
+    gating_output: Tensor,
+    e_score_correction_bias: Tensor | None = None,
+    is_padding: Tensor | None = None,
+    renormalize: bool | int = False,
+    routed_scaling_factor: complex = 1.0,
+    topk_weights: Tensor | None = None,
+    topk_ids: Tensor | None = None,
+    token_expert_indices: Tensor | None = None,
+    *,
+    topk: int | None = None,
+    **controls: Unpack[_Controls],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Computes the same by the sigmoid, with the weights scaled last."""
+
+class TopkSigmoid(OperatorClass): ...
+
+def grouped_topk(
+    scores: Tensor,
+    bias: Tensor | None,
+    num_expert_group: int,
+    topk_group: int,
+    topk: int,
+    renormalize: bool | int = False,
+    routed_scaling_factor: complex = 1.0,
+    scoring_func: int = 0,
+    topk_values: Tensor | None = None,
+    topk_indices: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> tuple[Tensor, Tensor]:
+    """Computes each row's best `topk` within its best `topk_group` groups: their weights and
+    their ids."""
+
+class GroupedTopk(OperatorClass): ...
+
+def moe_align_block_size(
+    topk_ids: Tensor,
+    expert_map: Tensor | None,
+    num_experts: int,
+    block_size: int,
+    sorted_token_ids: Tensor | None = None,
+    experts_ids: Tensor | None = None,
+    num_tokens_post_pad: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Computes the routes by expert in padded blocks, each block's expert, and the padded count."""
+
+class MoeAlignBlockSize(OperatorClass): ...
+
+@overload
+def get_cutlass_moe_mm_data(
+    topk_ids: Tensor,
+    num_experts: int,
+    n: int,
+    k: int,
+    is_gated: bool | int = True,
+    expert_offsets: Tensor | None = None,
+    problem_sizes1: Tensor | None = None,
+    problem_sizes2: Tensor | None = None,
+    input_permutation: Tensor | None = None,
+    output_permutation: Tensor | None = None,
+    blockscale_offsets: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Computes the offsets, problem sizes and permutations of a CUTLASS grouped product."""
+
+@overload
+def get_cutlass_moe_mm_data(
+    topk_ids: Tensor,
+    num_experts: int,
+    n: int,
+    k: int,
+    expert_offsets: Tensor,
+    problem_sizes1: Tensor,
+    problem_sizes2: Tensor,
+    input_permutation: Tensor,
+    output_permutation: Tensor,
+    /,
+    **controls: Unpack[_Controls],
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]: ...
+@overload
+def get_cutlass_moe_mm_data(
+    topk_ids: Tensor,
+    num_experts: int,
+    n: int,
+    k: int,
+    expert_offsets: Tensor,
+    problem_sizes1: Tensor,
+    problem_sizes2: Tensor,
+    input_permutation: Tensor,
+    output_permutation: Tensor,
+    blockscale_offsets: Tensor | None,
+    /,
+    **controls: Unpack[_Controls],
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]: ...
+
+class GetCutlassMoeMmData(OperatorClass): ...
+
+@overload
+def moe_sum(
+    input: Tensor,
+    topk_ids: Tensor | None = None,
+    expert_map: Tensor | None = None,
+    output: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> Tensor:
+    """Computes `[tokens, k, hidden]` summed over `k`, less the routes that have no expert."""
+
+@overload
+def moe_sum(input: Tensor, output: Tensor, /, **controls: Unpack[_Controls]) -> Tensor: ...
+
+class MoeSum(OperatorClass): ...
+
+def fused_experts(
+    hidden_states: Tensor,
+    w1: Tensor,
+    w2: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    activation: str = "silu",
+    expert_map: Tensor | None = None,
+    w1_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    interleaved: bool | int | None = None,
+    limit: float | None = None,
+    alpha: float = 1.702,
+    out: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> Tensor:
+    """Computes each token's experts, `w2[e] @ activation(w1[e] @ x)`, summed by `topk_weights`."""
+
+class FusedExperts(OperatorClass): ...
+
+def grouped_mm(
+    mat_a: Tensor,
+    mat_b: Tensor,
+    offs: Tensor,
+    out: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> Tensor:
+    """Computes `mat_a[offs[g - 1] : offs[g]] @ mat_b[g]` for each group."""
+
+class GroupedMm(OperatorClass): ...
+
 def cast(
     input: Tensor,
     out: Tensor | None = None,

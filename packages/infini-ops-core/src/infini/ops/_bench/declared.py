@@ -15,10 +15,13 @@ from infini.ops._bench.model import Source
 from infini.ops._bench.model_calls import benchmark_calls
 from infini.ops._bench.model_cases import model_cases
 from infini.ops._bench.workloads import case_label, completed, label_of, values_of
+from infini.ops._cases.operands import with_valid_values
 from infini.ops._cases.values import sampled_calls
+from infini.ops._config import Config
 from infini.ops._errors import ArgumentValueError
 from infini.ops._registry.registry import REGISTRY
 from infini.ops.declare._binding import bind
+from infini.ops.declare._call import Call
 from infini.ops.declare._declaration import Case, Declaration
 from infini.ops.declare._inference import map_tensors
 
@@ -41,7 +44,10 @@ def _random_like(call: RecordedCall, tensors: Tensors) -> list[Any]:
         name: tensors.random(v.shape, v.dtype, v.strides) if isinstance(v, TensorLayout) else v
         for name, v in call.arguments.items()
     }
-    return bind(call.declaration, (), given)
+    values = bind(call.declaration, (), given)
+    if not tensors.are_real:
+        return values
+    return list(with_valid_values(Call(call.declaration, values, Config())).arguments)
 
 
 def _of_call(call: RecordedCall, device: torch.device) -> Job:

@@ -15,6 +15,7 @@ from infini.ops.declare._declaration import Kind, Parameter, Values
 from infini.ops.declare._sizes import span_bytes
 
 # Larger tensors repeat this many random values. A prime, so that no row repeats another soon.
+_PICKS = 8
 _PERIOD = 65537
 _WORD = 8
 _LINE_BYTES = 128
@@ -200,4 +201,22 @@ def with_cold_weights(call: Call, arguments: Sequence[Any], copies: int) -> list
                     weight.shape, weight.stride(), weight.storage_offset()
                 )
         sets.append(tuple(moved))
-    return sets
+    return _with_other_picks(call, sets)
+
+
+def _with_other_picks(call: Call, sets: list[tuple[Any, ...]]) -> list[tuple[Any, ...]]:
+    """One routing would find its few experts in the cache, and be only even or uneven."""
+    declaration, generator = call.declaration, torch.Generator().manual_seed(1)
+    picks = [(i, p.name) for i, p in enumerate(declaration.canonical) if p.picks_weights]
+    if not picks:
+        return sets
+    varied = []
+    for index in range(max(len(sets), _PICKS)):
+        arguments = list(sets[index % len(sets)])
+        valid = declaration.valid_values(generator, *arguments)
+        for position, name in picks:
+            given = arguments[position]
+            arguments[position] = given.new_empty_strided(given.shape, given.stride())
+            torch.Tensor.copy_(*distinct_elements(arguments[position], valid[name]))
+        varied.append(tuple(arguments))
+    return varied

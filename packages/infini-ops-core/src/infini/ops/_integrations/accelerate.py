@@ -61,8 +61,9 @@ class Acceleration:
 
         swap = layers.recognise(module)
         if swap is None and _has_transformers():
-            from infini.ops._integrations.transformers import attention_layer
+            from infini.ops._integrations.transformers import attention_layer, experts, routers
 
+            swap = experts.recognise(module) or routers.recognise(module)
             if layer := attention_layer.recognise(module, owner):
                 if layer.role:
                     self._install(name, layer)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,8 +38,10 @@ _ACTIVATIONS: dict[str, Any] = {
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
-class _Layer(Swap):
-    """Ours serves a call with one plain tensor, while the module is as it was recognised."""
+class Layer(Swap):
+    """Ours serves a call with plain tensors, while the module is as it was recognised."""
+
+    arity = 1
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
@@ -50,22 +53,38 @@ class _Layer(Swap):
             is_same &= getattr(module, name, None) == value
         return is_same
 
-    def compute(self, module: Any, input: Tensor) -> Tensor | None:
-        raise NotImplementedError
+    compute: Callable[..., Any]  # Takes the module first. `None` leaves the call to it.
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         module = self.module
-        is_plain = len(args) == 1 and not keywords and type(args[0]) is Tensor
+        is_plain = len(args) == self.arity and not keywords and type(args[0]) is Tensor
         if is_plain and not needs_torch() and self.is_intact(module):
             try:
-                if (result := self.compute(module, args[0])) is not None:
+                if (result := self.compute(module, *args)) is not None:
                     return result
             except REFUSALS:
                 pass
         return type(module).forward(module, *args, **keywords)
 
 
-def _fits(tensor: Any, input: Tensor) -> bool:
+class Bypassed(Layer):
+    """A child that its parent's swap does not call."""
+
+    def __init__(self, parent: nn.Module, name: str) -> None:
+        super().__init__(getattr(parent, name))
+        self._name = name
+
+    def is_unchanged_in(self, parent: Any) -> bool:
+        child = parent._modules.get(self._name)
+        return (
+            child is self.module
+            and self.is_intact(child)
+            and not (child._forward_hooks or child._forward_pre_hooks or has_global_hooks())
+            and isinstance(vars(child).get("forward", self), Swap)
+        )
+
+
+def fits(tensor: Any, input: Tensor) -> bool:
     return tensor is None or (type(tensor) in PLAIN_TENSORS and tensor.dtype is input.dtype)
 
 
@@ -74,7 +93,7 @@ def _forward_name(module: nn.Module) -> str:
     return f"{forward.__module__}.{getattr(forward, '__qualname__', '')}"
 
 
-class _Linear(_Layer):
+class _Linear(Layer):
     role = "linear"
 
     def __init__(self, module: Any) -> None:
@@ -86,12 +105,12 @@ class _Linear(_Layer):
 
     def compute(self, module: Any, input: Tensor) -> Tensor | None:
         weight, bias = module.weight, module.bias
-        if weight is None or not (_fits(weight, input) and _fits(bias, input)):
+        if weight is None or not (fits(weight, input) and fits(bias, input)):
             return None
         return ops.linear(input, weight.T if self._is_transposed else weight, bias)
 
 
-class _Norm(_Layer):
+class _Norm(Layer):
     role = "norm"
 
     def __init__(self, module: Any) -> None:
@@ -131,14 +150,14 @@ class _Norm(_Layer):
 
     def compute(self, module: Any, input: Tensor) -> Tensor | None:
         weight, bias = [*(getattr(module, name) for name in self._names), None, None][:2]
-        if not (_fits(weight, input) and _fits(bias, input)):
+        if not (fits(weight, input) and fits(bias, input)):
             return None
         if self._is_centred:
             return ops.layer_norm(input, weight, bias, self._eps)
         return ops.rms_norm(input, weight, self._eps, weight_offset=self._offset)
 
 
-class _Activation(_Layer):
+class _Activation(Layer):
     role = "activation"
 
     def __init__(self, module: Any) -> None:
@@ -165,7 +184,7 @@ class _Product(nn.Module):
         return input.roll(1, -1).repeat(1, 1, len(self.weight) // 8) * self.weight
 
 
-class _GatedMLP(_Layer):
+class _GatedMLP(Layer):
     """Its linears are still called as modules, so they may have hooks or adapters."""
 
     role = "gated MLP"
@@ -174,11 +193,11 @@ class _GatedMLP(_Layer):
         super().__init__(module)
         child = module._modules[activation]
         try:
-            self._activation = _Activation(child)
+            self._kind_of_gate = _Activation(child).kind
         except Declined:
             name = type(child).__name__
             raise Declined(f"its activation is `{name}`, not SiLU or GELU") from None
-        self._activation_name = activation
+        self._child = Bypassed(module, activation)
         input = noise(2, 3, 8) * torch.tensor([[0.1], [1], [100]])
         # The gate, the other product and the last. With two linears, the first makes both.
         for self._names in itertools.permutations(linears):
@@ -188,23 +207,16 @@ class _GatedMLP(_Layer):
             result = result_of(module, input, _modules=stubs | {activation: twin})
             *products, last = (stubs[name].forward for name in self._names)
             gate, up = torch.cat([product(input) for product in products], -1).chunk(2, -1)
-            if agree(result, last(_ACTIVATIONS[self._activation.kind](gate) * up)):
+            if agree(result, last(_ACTIVATIONS[self._kind_of_gate](gate) * up)):
                 return
         raise Declined("it is not a plain gated MLP")
 
     def is_intact(self, module: Any) -> bool:
-        child = module._modules.get(self._activation_name)
-        return (
-            child is self._activation.module
-            and super().is_intact(module)
-            and self._activation.is_intact(child)
-            and not (child._forward_hooks or child._forward_pre_hooks or has_global_hooks())
-            and isinstance(vars(child).get("forward", self), Swap)
-        )
+        return super().is_intact(module) and self._child.is_unchanged_in(module)
 
     def compute(self, module: Any, input: Tensor) -> Any:
         *firsts, last = [getattr(module, name) for name in self._names]
-        products, kind = [linear(input) for linear in firsts], self._activation.kind
+        products, kind = [linear(input) for linear in firsts], self._kind_of_gate
         if len(products) == 1:
             (both,) = products
             return last(ops.silu_and_mul(both) if kind == "silu" else ops.gelu_and_mul(both, kind))

@@ -41,11 +41,15 @@ def attempt(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
         return None
 
 
+def twin_with(module: nn.Module, **state: Any) -> Any:
+    return twin_of(type(module), own_state(module) | state)
+
+
 def result_of(module: nn.Module, input: Tensor, **state: Any) -> Tensor | None:
     """With `state` in its `__dict__`. `None` if it changes its input, or differs in training."""
     given, results = input.clone(), []
     for training in (False, True):
-        twin = twin_of(type(module), own_state(module) | state | {"training": training})
+        twin = twin_with(module, **state, training=training)
         results.append(attempt(twin.forward, given))
     is_pure = isinstance(results[0], Tensor) and given.equal(input)
     return results[0] if is_pure and agree(results[1], results[0]) else None

@@ -13,7 +13,10 @@ from torch.nn.modules import module as _torch_modules
 from infini.ops import _errors
 
 # What an operator raises for a call that torch may yet take, or will refuse in its own words.
-REFUSALS = (_errors.ArgumentTypeError, _errors.ArgumentValueError, _errors.UnsupportedError)
+REFUSALS = (
+    *(_errors.ArgumentTypeError, _errors.ArgumentValueError, _errors.ArgumentIndexError),
+    _errors.UnsupportedError,
+)
 PLAIN_TENSORS = (Tensor, nn.Parameter)
 PLAIN_VALUES = (bool, int, float, str, type(None))
 

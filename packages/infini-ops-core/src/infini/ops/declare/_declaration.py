@@ -113,6 +113,7 @@ class Parameter(_Settled):
     # Judges what is written to it, in place of a tolerance. It takes the finished call, this
     # tensor and the reference's, and returns what is wrong or `None`.
     judge: Callable[[Call, torch.Tensor, torch.Tensor], str | None] | None = None
+    picks_weights: bool = False  # It says which weights are read, so timings vary it.
 
     @cached_property
     def is_required(self) -> bool:

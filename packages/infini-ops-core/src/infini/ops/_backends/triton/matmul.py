@@ -120,7 +120,7 @@ def matmul(
     store(_tile(out, out_strides, batch, batch_sizes, rows, columns), total, mask)
 
 
-def _options(*tiles: tuple[int, int, int, int, int]) -> list[Options]:
+def tile_options(*tiles: tuple[int, int, int, int, int]) -> list[Options]:
     return [
         Options(warps, stages, {"BLOCK_M": m, "BLOCK_N": n, "BLOCK_K": k})
         for m, n, k, warps, stages in tiles
@@ -128,12 +128,12 @@ def _options(*tiles: tuple[int, int, int, int, int]) -> list[Options]:
 
 
 # The second of each needs less shared memory, for smaller devices.
-_FLAT = _options((16, 32, 256, 4, 4), (16, 64, 64, 4, 3))
-_SMALL = _options((64, 64, 64, 4, 4), (32, 32, 64, 4, 3))
-_MEDIUM = _options((128, 128, 64, 8, 4), (64, 128, 64, 4, 3))
-_LARGE = _options((128, 256, 64, 8, 3), (128, 128, 32, 4, 4))
-_FP32 = _options((64, 64, 16, 4, 3), (32, 32, 16, 4, 2))
-_EXTRA = _options(
+_FLAT = tile_options((16, 32, 256, 4, 4), (16, 64, 64, 4, 3))
+_SMALL = tile_options((64, 64, 64, 4, 4), (32, 32, 64, 4, 3))
+_MEDIUM = tile_options((128, 128, 64, 8, 4), (64, 128, 64, 4, 3))
+_LARGE = tile_options((128, 256, 64, 8, 3), (128, 128, 32, 4, 4))
+_FP32 = tile_options((64, 64, 16, 4, 3), (32, 32, 16, 4, 2))
+_EXTRA = tile_options(
     (16, 16, 256, 2, 4),
     (32, 64, 128, 4, 4),
     (64, 256, 64, 4, 4),
@@ -141,7 +141,7 @@ _EXTRA = _options(
     (128, 256, 64, 8, 4),
     (256, 128, 64, 8, 3),
 )
-_EXTRA_FP32 = _options((16, 32, 64, 4, 3), (128, 64, 16, 4, 3), (128, 128, 32, 8, 3))
+_EXTRA_FP32 = tile_options((16, 32, 64, 4, 3), (128, 64, 16, 4, 3), (128, 128, 32, 8, 3))
 
 
 def _variants(call: Call) -> list[Options]:
@@ -162,7 +162,7 @@ def _extra_variants(call: Call) -> list[Options]:
 
 
 @planning.memoized
-def _hinted(aligned: bool, strides: tuple[int, ...], count: int) -> tuple[Integer, ...]:
+def matrix_strides(aligned: bool, strides: tuple[int, ...], count: int) -> tuple[Integer, ...]:
     """For a matrix that may be dense along either of the first two of `strides`."""
     first, second, *batch = strides
     if first == 1:
@@ -201,7 +201,7 @@ def _launch(call: Call, BLOCK_M: int, BLOCK_N: int, BLOCK_K: int) -> Launch:
     batch_sizes = [size for size, _ in outer]
     count = planning.lanes(out)
     a_strides, b_strides, c_strides, out_strides = map(
-        _hinted,
+        matrix_strides,
         map(planning.is_aligned, tensors),
         zip(
             (m_strides[0], k_stride_of_b, m_strides[2], m_strides[3]),

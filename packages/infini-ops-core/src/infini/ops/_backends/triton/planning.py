@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from infini.ops.plugin import ALIGNMENT, Call, Implementation, misalignment, triton
-from infini.ops.plugin.triton import Launch, Options, Specialized
+from infini.ops.plugin.triton import Launch, Launches, Options, Specialized
 
 # A size, and each operand's stride along it.
 Dimension = tuple[int, tuple[int, ...]]
@@ -46,7 +46,7 @@ def declines_dtypes(call: Call, *names: str) -> str | None:
 def implementation(
     operator: str,
     kernel: Any,
-    launch: Callable[..., Launch],
+    launch: Callable[..., Launch | Launches],
     variants: Variants,
     extra_variants: Variants,
     declines: Callable[[Call], str | None] = declines_non_floats,

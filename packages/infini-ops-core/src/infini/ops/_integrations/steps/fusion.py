@@ -198,6 +198,20 @@ def _residual(node: Node, uses: _Uses) -> Iterator[Fusion]:
             yield Node(ops.fused_linear, arguments, results), [node]
 
 
+def _routes_as_chosen(node: Node, uses: _Uses) -> Iterator[Fusion]:
+    """A router converts them for transformers' experts, and ours would convert them back."""
+    if node.function is not ops.fused_experts:
+        return
+    arguments = dict(node.arguments)
+    for name, dtype in (("topk_weights", torch.float32), ("topk_ids", torch.int32)):
+        value = arguments[name]
+        while copy := uses.source(value, _ATEN._to_copy.default, is_shared=True):
+            value = copy.arguments["self"]
+            if value.dtype is dtype and value.is_dense:
+                arguments[name] = value.reshaped(arguments[name].shape)
+    yield Node(ops.fused_experts, arguments, node.results), [node]
+
+
 def _sum(node: Node, uses: _Uses) -> Iterator[Fusion]:
     """Ours overlaps its neighbours in a graph."""
     for first, second in _operands(node, _ATEN.add.Tensor)[:1]:
@@ -207,7 +221,7 @@ def _sum(node: Node, uses: _Uses) -> Iterator[Fusion]:
 
 _RULES: tuple[Callable[[Node, _Uses], Iterator[Fusion]], ...] = (
     *(_gate, _gate_of_halves, _three_products, _norms_of_heads, _cache_write),
-    *(_norm_before, _norm_after_sum, _residual, _sum),
+    *(_norm_before, _norm_after_sum, _residual, _routes_as_chosen, _sum),
 )
 
 
@@ -243,7 +257,7 @@ def fuse(program: Program) -> None:
                 layouts = [v[1:] if isinstance(v, Value) else v for v in fused.arguments.values()]
                 key = repr((fused.function, *fused.arguments, *layouts))
                 if key not in verdicts:
-                    verdicts[key] = _has_kernel(fused)
+                    verdicts[key] = rule is _routes_as_chosen or _has_kernel(fused)
                 is_dense = all(r is None or r.is_dense for part in parts for r in part.results)
                 if verdicts[key] and is_dense and not replaced.keys() & parts:
                     replaced |= dict.fromkeys(parts) | {parts[0]: fused}

@@ -70,7 +70,7 @@ class Unmeasured(TorchDispatchMode):
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, weights: Tensors, inputs: Tensors, state: Tensors) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.nodes: list[Node] = []
         self.refusal: str | None = None
         self.buffers: weakref.WeakKeyDictionary[Any, Buffer] = weakref.WeakKeyDictionary()

@@ -57,7 +57,7 @@ class _Dry(TorchDispatchMode):
     """Our operators and torch's products give zeros."""
 
     def __init__(self, note: Callable[[Call], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._note = note
 
     def __torch_dispatch__(

@@ -97,6 +97,38 @@ namespace linear {
 inline constexpr const char* kOperator = "linear";
 inline constexpr int kInput = 0, kWeight = 1, kBias = 2, kOut = 3;
 }
+namespace topk_softmax {
+inline constexpr const char* kOperator = "topk_softmax";
+inline constexpr int kGatingOutput = 0, kBias = 1, kIsPadding = 2, kRenormalize = 3, kTopkWeights = 4, kTopkIndices = 5, kTokenExpertIndices = 6, kTopk = 7;
+}
+namespace topk_sigmoid {
+inline constexpr const char* kOperator = "topk_sigmoid";
+inline constexpr int kGatingOutput = 0, kEScoreCorrectionBias = 1, kIsPadding = 2, kRenormalize = 3, kRoutedScalingFactor = 4, kTopkWeights = 5, kTopkIds = 6, kTokenExpertIndices = 7, kTopk = 8;
+}
+namespace grouped_topk {
+inline constexpr const char* kOperator = "grouped_topk";
+inline constexpr int kScores = 0, kBias = 1, kNumExpertGroup = 2, kTopkGroup = 3, kTopk = 4, kRenormalize = 5, kRoutedScalingFactor = 6, kScoringFunc = 7, kTopkValues = 8, kTopkIndices = 9;
+}
+namespace moe_align_block_size {
+inline constexpr const char* kOperator = "moe_align_block_size";
+inline constexpr int kTopkIds = 0, kExpertMap = 1, kNumExperts = 2, kBlockSize = 3, kSortedTokenIds = 4, kExpertsIds = 5, kNumTokensPostPad = 6;
+}
+namespace get_cutlass_moe_mm_data {
+inline constexpr const char* kOperator = "get_cutlass_moe_mm_data";
+inline constexpr int kTopkIds = 0, kNumExperts = 1, kN = 2, kK = 3, kIsGated = 4, kExpertOffsets = 5, kProblemSizes1 = 6, kProblemSizes2 = 7, kInputPermutation = 8, kOutputPermutation = 9, kBlockscaleOffsets = 10;
+}
+namespace moe_sum {
+inline constexpr const char* kOperator = "moe_sum";
+inline constexpr int kInput = 0, kTopkIds = 1, kExpertMap = 2, kOutput = 3;
+}
+namespace fused_experts {
+inline constexpr const char* kOperator = "fused_experts";
+inline constexpr int kHiddenStates = 0, kW1 = 1, kW2 = 2, kTopkWeights = 3, kTopkIds = 4, kActivation = 5, kExpertMap = 6, kW1Bias = 7, kW2Bias = 8, kInterleaved = 9, kLimit = 10, kAlpha = 11, kOut = 12;
+}
+namespace grouped_mm {
+inline constexpr const char* kOperator = "grouped_mm";
+inline constexpr int kMatA = 0, kMatB = 1, kOffs = 2, kOut = 3;
+}
 namespace cast {
 inline constexpr const char* kOperator = "cast";
 inline constexpr int kInput = 0, kOut = 1;
@@ -213,6 +245,22 @@ enum { INFINI_OPS_BMM_INPUT, INFINI_OPS_BMM_MAT2, INFINI_OPS_BMM_OUT };
 enum { INFINI_OPS_ADDMM_INPUT, INFINI_OPS_ADDMM_MAT1, INFINI_OPS_ADDMM_MAT2, INFINI_OPS_ADDMM_BETA, INFINI_OPS_ADDMM_ALPHA, INFINI_OPS_ADDMM_OUT };
 #define INFINI_OPS_LINEAR_OPERATOR "linear"
 enum { INFINI_OPS_LINEAR_INPUT, INFINI_OPS_LINEAR_WEIGHT, INFINI_OPS_LINEAR_BIAS, INFINI_OPS_LINEAR_OUT };
+#define INFINI_OPS_TOPK_SOFTMAX_OPERATOR "topk_softmax"
+enum { INFINI_OPS_TOPK_SOFTMAX_GATING_OUTPUT, INFINI_OPS_TOPK_SOFTMAX_BIAS, INFINI_OPS_TOPK_SOFTMAX_IS_PADDING, INFINI_OPS_TOPK_SOFTMAX_RENORMALIZE, INFINI_OPS_TOPK_SOFTMAX_TOPK_WEIGHTS, INFINI_OPS_TOPK_SOFTMAX_TOPK_INDICES, INFINI_OPS_TOPK_SOFTMAX_TOKEN_EXPERT_INDICES, INFINI_OPS_TOPK_SOFTMAX_TOPK };
+#define INFINI_OPS_TOPK_SIGMOID_OPERATOR "topk_sigmoid"
+enum { INFINI_OPS_TOPK_SIGMOID_GATING_OUTPUT, INFINI_OPS_TOPK_SIGMOID_E_SCORE_CORRECTION_BIAS, INFINI_OPS_TOPK_SIGMOID_IS_PADDING, INFINI_OPS_TOPK_SIGMOID_RENORMALIZE, INFINI_OPS_TOPK_SIGMOID_ROUTED_SCALING_FACTOR, INFINI_OPS_TOPK_SIGMOID_TOPK_WEIGHTS, INFINI_OPS_TOPK_SIGMOID_TOPK_IDS, INFINI_OPS_TOPK_SIGMOID_TOKEN_EXPERT_INDICES, INFINI_OPS_TOPK_SIGMOID_TOPK };
+#define INFINI_OPS_GROUPED_TOPK_OPERATOR "grouped_topk"
+enum { INFINI_OPS_GROUPED_TOPK_SCORES, INFINI_OPS_GROUPED_TOPK_BIAS, INFINI_OPS_GROUPED_TOPK_NUM_EXPERT_GROUP, INFINI_OPS_GROUPED_TOPK_TOPK_GROUP, INFINI_OPS_GROUPED_TOPK_TOPK, INFINI_OPS_GROUPED_TOPK_RENORMALIZE, INFINI_OPS_GROUPED_TOPK_ROUTED_SCALING_FACTOR, INFINI_OPS_GROUPED_TOPK_SCORING_FUNC, INFINI_OPS_GROUPED_TOPK_TOPK_VALUES, INFINI_OPS_GROUPED_TOPK_TOPK_INDICES };
+#define INFINI_OPS_MOE_ALIGN_BLOCK_SIZE_OPERATOR "moe_align_block_size"
+enum { INFINI_OPS_MOE_ALIGN_BLOCK_SIZE_TOPK_IDS, INFINI_OPS_MOE_ALIGN_BLOCK_SIZE_EXPERT_MAP, INFINI_OPS_MOE_ALIGN_BLOCK_SIZE_NUM_EXPERTS, INFINI_OPS_MOE_ALIGN_BLOCK_SIZE_BLOCK_SIZE, INFINI_OPS_MOE_ALIGN_BLOCK_SIZE_SORTED_TOKEN_IDS, INFINI_OPS_MOE_ALIGN_BLOCK_SIZE_EXPERTS_IDS, INFINI_OPS_MOE_ALIGN_BLOCK_SIZE_NUM_TOKENS_POST_PAD };
+#define INFINI_OPS_GET_CUTLASS_MOE_MM_DATA_OPERATOR "get_cutlass_moe_mm_data"
+enum { INFINI_OPS_GET_CUTLASS_MOE_MM_DATA_TOPK_IDS, INFINI_OPS_GET_CUTLASS_MOE_MM_DATA_NUM_EXPERTS, INFINI_OPS_GET_CUTLASS_MOE_MM_DATA_N, INFINI_OPS_GET_CUTLASS_MOE_MM_DATA_K, INFINI_OPS_GET_CUTLASS_MOE_MM_DATA_IS_GATED, INFINI_OPS_GET_CUTLASS_MOE_MM_DATA_EXPERT_OFFSETS, INFINI_OPS_GET_CUTLASS_MOE_MM_DATA_PROBLEM_SIZES1, INFINI_OPS_GET_CUTLASS_MOE_MM_DATA_PROBLEM_SIZES2, INFINI_OPS_GET_CUTLASS_MOE_MM_DATA_INPUT_PERMUTATION, INFINI_OPS_GET_CUTLASS_MOE_MM_DATA_OUTPUT_PERMUTATION, INFINI_OPS_GET_CUTLASS_MOE_MM_DATA_BLOCKSCALE_OFFSETS };
+#define INFINI_OPS_MOE_SUM_OPERATOR "moe_sum"
+enum { INFINI_OPS_MOE_SUM_INPUT, INFINI_OPS_MOE_SUM_TOPK_IDS, INFINI_OPS_MOE_SUM_EXPERT_MAP, INFINI_OPS_MOE_SUM_OUTPUT };
+#define INFINI_OPS_FUSED_EXPERTS_OPERATOR "fused_experts"
+enum { INFINI_OPS_FUSED_EXPERTS_HIDDEN_STATES, INFINI_OPS_FUSED_EXPERTS_W1, INFINI_OPS_FUSED_EXPERTS_W2, INFINI_OPS_FUSED_EXPERTS_TOPK_WEIGHTS, INFINI_OPS_FUSED_EXPERTS_TOPK_IDS, INFINI_OPS_FUSED_EXPERTS_ACTIVATION, INFINI_OPS_FUSED_EXPERTS_EXPERT_MAP, INFINI_OPS_FUSED_EXPERTS_W1_BIAS, INFINI_OPS_FUSED_EXPERTS_W2_BIAS, INFINI_OPS_FUSED_EXPERTS_INTERLEAVED, INFINI_OPS_FUSED_EXPERTS_LIMIT, INFINI_OPS_FUSED_EXPERTS_ALPHA, INFINI_OPS_FUSED_EXPERTS_OUT };
+#define INFINI_OPS_GROUPED_MM_OPERATOR "grouped_mm"
+enum { INFINI_OPS_GROUPED_MM_MAT_A, INFINI_OPS_GROUPED_MM_MAT_B, INFINI_OPS_GROUPED_MM_OFFS, INFINI_OPS_GROUPED_MM_OUT };
 #define INFINI_OPS_CAST_OPERATOR "cast"
 enum { INFINI_OPS_CAST_INPUT, INFINI_OPS_CAST_OUT };
 #define INFINI_OPS_COPY_OPERATOR "copy"

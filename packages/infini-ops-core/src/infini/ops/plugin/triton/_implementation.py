@@ -19,13 +19,19 @@ from infini.ops._triton_options import Options, bad_field, is_power_of_two, pars
 from infini.ops.declare._call import Call
 from infini.ops.plugin.triton import _compiler
 from infini.ops.plugin.triton._installation import installation, why_unusable
-from infini.ops.plugin.triton._launch import Launch, Specialized
-from infini.ops.plugin.triton._runners import compiled_runner, interpreted_runner
+from infini.ops.plugin.triton._launch import Launch, Launches, Specialized
+from infini.ops.plugin.triton._runners import (
+    chained_runner,
+    compiled_runner,
+    interpreted_runner,
+    with_scratch,
+)
 from infini.ops.plugin.triton._source import GivenSource, KernelSource
 
 Variants = Callable[[Call], Sequence[Options]]
 Runner = Kernel | Callable[..., None]
 
+_given_sources: dict[int, KernelSource] = {}
 _MAX_BLOCK = 1 << 20
 # The interpreter would take minutes to tune more, so such calls must ask for it.
 _MAX_INTERPRETED_WORK = 1 << 20
@@ -34,7 +40,7 @@ _MAX_INTERPRETED_WORK = 1 << 20
 @dataclass(frozen=True)
 class JitKernel:
     source: KernelSource
-    launch: Callable[..., Launch]
+    launch: Callable[..., Launch | Launches]
     variants: Variants  # Each is complete. The first that the device can run is the plain one.
     extra_variants: Variants = lambda call: ()
     declines: Callable[[Call], str | None] | None = None
@@ -125,22 +131,49 @@ class JitKernel:
 
     def _runner(self, call: Call, options: Options) -> Runner | str:
         launch = self.launch(call, **options.constexprs)
-        lowered = Lowered(call, self.source, {**options.constexprs, **launch._arguments})
-        if _settings.triton_interprets():
-            return interpreted_runner(self.source, launch._grid, lowered)
-        runtime = REGISTRY.platform(call.device).triton
-        assert runtime is not None
-        loaded = _compiler.load(runtime, call.device, self.source, lowered, options)
-        if isinstance(loaded, str):
-            return loaded
-        return compiled_runner(call, loaded, launch._grid, lowered)
+        if isinstance(launch, Launch):
+            return _runner_of(call, self.source, launch, options, options.constexprs)
+        wider, runners = with_scratch(call, launch), []
+        for kernel, step, own in launch._steps:
+            runner = _runner_of(wider, _source_of(kernel), step, own or options, {})
+            if isinstance(runner, str):
+                return runner
+            if isinstance(runner, Kernel):
+                runner = REGISTRY.platform(call.device).runtime.launcher(wider, runner)
+            runners.append(runner)
+        return chained_runner(call.device, launch, runners)
+
+
+def _runner_of(
+    call: Call,
+    source: KernelSource,
+    launch: Launch,
+    options: Options,
+    constexprs: Mapping[str, Any],
+) -> Runner | str:
+    lowered = Lowered(call, source, {**constexprs, **launch._arguments})
+    if _settings.triton_interprets():
+        return interpreted_runner(source, launch._grid, lowered)
+    runtime = REGISTRY.platform(call.device).triton
+    assert runtime is not None
+    loaded = _compiler.load(runtime, call.device, source, lowered, options)
+    if isinstance(loaded, str):
+        return loaded
+    return compiled_runner(call, loaded, launch._grid, lowered)
+
+
+def _source_of(kernel: Any) -> KernelSource:
+    if hasattr(type(kernel), "digest"):
+        return kernel  # type: ignore[no-any-return]
+    # Loaded kernels are found by their source. Hashing a JIT function would parse it.
+    return _given_sources.setdefault(id(kernel), GivenSource(kernel))
 
 
 def implementation(
     operator: str,
     index: int,
     kernel: Any,
-    launch: Callable[..., Launch],
+    launch: Callable[..., Launch | Launches],
     *,
     variants: Sequence[Mapping[str, Any]] | Variants = ({},),
     declines: Callable[[Call], str | None] | None = None,
@@ -165,9 +198,8 @@ def implementation(
         powers_of_two: A call's options may set its constexprs to nothing else.
         fields: Others of `Implementation`.
     """
-    source = kernel if hasattr(type(kernel), "digest") else GivenSource(kernel)
     listing = variants if callable(variants) else _fixed(variants)
-    jit = JitKernel(source, launch, listing, extra_variants, declines, powers_of_two)
+    jit = JitKernel(_source_of(kernel), launch, listing, extra_variants, declines, powers_of_two)
     return replace(jit.as_implementation(operator, index, name), **fields)
 
 

@@ -6,8 +6,11 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from infini.ops._errors import ArgumentValueError
 from infini.ops._native import Lowered
+from infini.ops._triton_options import Options
 
 CONSTEXPR = "constexpr"
 
@@ -36,6 +39,23 @@ class Launch:
             raise ArgumentValueError(f"the grid {grid} must have 1 to 3 sizes from 1 to 2**31 - 1")
         self._grid = (sizes[0], sizes[1], sizes[2])
         self._arguments = arguments
+
+
+class Launches:
+    """Several kernels in turn, in place of one `Launch`.
+
+    `scratch` gives the shape and dtype of tensors that are allocated for each call. The launches
+    name them as they do parameters.
+    """
+
+    def __init__(self, **scratch: tuple[Sequence[int], torch.dtype]) -> None:
+        self.scratch = scratch
+        self._steps: list[tuple[Any, Launch, Options | None]] = []
+        self._arguments: dict[str, Any] = {}
+
+    def add(self, kernel: Any, launch: Launch, options: Options | None = None) -> None:
+        """`launch` lists its constexprs too. Without `options`, it has the variant's."""
+        self._steps.append((kernel, launch, options))
 
 
 class Leaf(NamedTuple):
