@@ -20,7 +20,7 @@ from transformer import COLD_BYTES, over, replayed
 
 import infini.ops as ops
 
-CALLS, WIDTH = 50, 5120
+CALLS, WIDTH = 400, 5120
 
 
 def norm_rows() -> Iterator[Row]:

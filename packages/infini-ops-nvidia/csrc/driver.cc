@@ -250,7 +250,7 @@ Launcher::Launcher(const void* symbol, int64_t blocks, int threads_x,
   options_.starts_early =
       options.starts_early &&
       function_.Attribute(CU_FUNC_ATTRIBUTE_PTX_VERSION) >= 90;
-  if (options.shared_bytes <= 48 << 10) return;  // The default limit.
+  if (options.shared_bytes == 0) return;
   // Plans share the function, so its limit only ever rises.
   static std::mutex mutex;
   const std::lock_guard lock(mutex);

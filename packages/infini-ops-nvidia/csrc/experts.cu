@@ -13,8 +13,8 @@
 namespace infini_ops {
 namespace {
 
-constexpr int kMaxRoutes = 4096;
-constexpr int kMaxShare = 64;  // The routes of an average expert.
+constexpr int kMaxRoutes = 1024;
+constexpr int kMaxShare = 40;  // The routes of an average expert.
 
 const Knob kRowsAtOnce{"rows", {8, 16, 32}};
 
@@ -227,7 +227,7 @@ class Experts : public Kernel {
                   k = is_fused ? values[kTopkIds].as.tensor->shape[1] : 1;
     if (k == 0 ||
         tokens * k > std::min<int64_t>(kMaxRoutes, kMaxShare * last.shape[0]))
-      Decline("takes from 1 to 4096 routes, and up to 64 for each expert");
+      Decline("takes from 1 to 1024 routes, and up to 40 for each expert");
     if (!input.HasPackedRows())
       Decline("the factors must be dense and aligned along a dimension");
     const Routes routes = Routes::Of(
@@ -260,6 +260,9 @@ class Experts : public Kernel {
     if (weights.float_type() != FloatType::kFloat32)
       Decline("takes float32 `topk_weights` only");
     for (int i = 0; i < 2; ++i) summed_.weight_steps[i] = weights.step(i);
+    for (int i = 0; i < 2 && IsTensor(values[kResidual]); ++i)
+      summed_.residual_steps[i] = View::Of(values[kResidual]).step(i);
+    summed_.ends_a_product = true;
     first_.emplace(routes, ExpertGate::Of(request.call), View::Of(values[kW1]),
                    values[kW1Bias], rows, multiprocessors);
     first_->arguments.input_step = input.step(0),
@@ -285,7 +288,7 @@ class Experts : public Kernel {
     Routes& routes = summed.routes;
     if (first_) {
       routes.ids.data = data(kTopkIds), routes.map.data = data(kExpertMap);
-      summed.weights = data(kTopkWeights);
+      summed.weights = data(kTopkWeights), summed.residual = data(kResidual);
       first_->Run(routes, data(0), data(kW1), data(kW1Bias), inner,
                   call.stream);
       second_->Run(routes, inner, data(kW2), data(kW2Bias), results,

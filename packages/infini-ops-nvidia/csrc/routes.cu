@@ -18,9 +18,16 @@ __global__ void __launch_bounds__(kSumThreads)
   const int token = blockIdx.x / pieces,
             wanted = blockIdx.x % pieces * kSumThreads + threadIdx.x,
             column = min(wanted, a.width - 1);
+  if (a.ends_a_product)
+    LetNextKernelStart();  // It can load its weights meanwhile.
   FollowPreviousKernel();
   const char* input =
       a.input + token * a.input_steps[0] + column * a.input_steps[2];
+  T residual(0.0f);
+  if (a.residual)
+    residual =
+        *reinterpret_cast<const T*>(a.residual + token * a.residual_steps[0] +
+                                    column * a.residual_steps[1]);
   float sum = 0;
   for (int first = 0; first < a.choices; first += kInFlight) {
     // What a route with no expert holds is loaded too, so that nothing waits.
@@ -46,7 +53,7 @@ __global__ void __launch_bounds__(kSumThreads)
   }
   if (wanted == column)
     *reinterpret_cast<T*>(a.out + token * a.out_steps[0] +
-                          column * a.out_steps[1]) = T(sum);
+                          column * a.out_steps[1]) = T(sum + float(residual));
 }
 
 // A tensor of int32. It has no data if the operator lacks it.

@@ -62,6 +62,9 @@ struct RouteSumArguments {
   char* out;
   int64_t input_steps[3], weight_steps[2], out_steps[2];
   int choices, width;
+  const char* residual;  // Or null.
+  int64_t residual_steps[2];
+  bool ends_a_product;
 };
 
 class RouteSum {

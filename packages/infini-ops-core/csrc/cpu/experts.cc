@@ -83,11 +83,16 @@ class Experts : public Kernel {
     Scratch<float> inputs(tokens_ * wide), firsts(count * first_rows),
         inners(count * narrow);
     float *x = inputs.data(), *first = firsts.data(), *inner = inners.data();
-    std::fill_n(x, tokens_ * wide, 0.0f);
-    for (int64_t i = 0; i < tokens_ * hidden_; ++i)
-      x[i / hidden_ * wide + i % hidden_] =
-          Element(values, kHiddenStates, i / hidden_, i % hidden_);
+    const auto widen = [&](int position) {
+      std::fill_n(x, tokens_ * wide, 0.0f);
+      for (int64_t token = 0; IsTensor(values[position]) && token < tokens_;
+           ++token) {
+        for (int64_t i = 0; i < hidden_; ++i)
+          x[token * wide + i] = Element(values, position, token, i);
+      }
+    };
 
+    widen(kHiddenStates);
     Multiply(
         values, kW1, kW1Bias, routes,
         [&](int64_t r) { return x + routes[r].token * wide; },
@@ -107,7 +112,7 @@ class Experts : public Kernel {
         Store(inner + r * narrow + i, Gated(gate_, gate, up));
       });
     }
-    std::fill_n(x, tokens_ * wide, 0.0f);
+    widen(kResidual);
     Multiply(
         values, kW2, kW2Bias, routes,
         [&](int64_t r) { return inner + r * narrow; },

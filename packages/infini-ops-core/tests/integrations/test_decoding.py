@@ -86,7 +86,7 @@ def test_routers_and_experts_are_in_the_step(device, family, router):
     nodes = model.generate._shelf.steps[-1]._replay._program.nodes
     names = [node.function.__name__ for node in nodes]
     assert names.count(router) == names.count("fused_experts") > 0
-    assert names[names.index(router) + 1] == "fused_experts"
+    assert "_to_copy.default" not in names[names.index(router) : names.index("fused_experts")]
 
 
 @each_device
@@ -235,6 +235,27 @@ def test_a_window_that_only_the_cache_keeps_is_found_before_it_matters():
     model, done, plain = pair("llama", sliding_window=12)  # Llama's mask has no window.
     assert_same(generated(model, count=9), generated(plain, count=9))
     assert "only its cache keeps" in done.left["decoding"]
+
+
+@each_device
+def test_it_ends_at_any_of_its_end_tokens_once_it_may(device):
+    model, _, plain = pair(device=device)
+    ends = generated(plain, count=8).sequences[:, (10, 14)].flatten().tolist()
+    for least in (0, 4):
+        options = {"count": 30, "eos_token_id": ends, "min_new_tokens": least}
+        expected = generated(plain, **options)
+        assert expected.sequences.shape[1] < 39 or least
+        assert_same(generated(model, **options), expected)
+
+
+@each_device
+def test_no_step_is_launched_past_the_last_position(device):
+    plain = small_model("gpt2", device, max_position_embeddings=14)
+    model = copy.deepcopy(plain)
+    done, stop = ops.accelerate(model), [lambda tokens, *_, **__: tokens.shape[1] == 15]
+    options = {"padding": 0, "count": 50, "stopping_criteria": stop}
+    assert_same(generated(model, **options), generated(plain, **options))
+    assert "decoding" in done.swapped
 
 
 @each_device

@@ -35,9 +35,10 @@ _RARE = "`alibi_slopes`|`rotary_cos`|`cache_leftpad`"
 _DECLINES = {
     "triton": "takes no (`rotary_cos`|`cache_leftpad`|`dtype`|empty `q`|empty factor)",
     "cpu": f"takes no ({_RARE}|`max_norm`|empty `q`|fp8)|`softmax`.*no dtype|up to 16"
-    "|each head must be dense|`weight` of dense rows|tensors of one dtype",
+    "|each head must be dense|`weight` of dense rows|tensors of one dtype|dense and aligned",
     "vendor": f"takes no ({_RARE}|`attn_mask`|`max_norm`|empty `q`)|`softmax`.*no dtype"
-    "|must flatten|16-bit heads of 64|each head must be dense|four dimensions only",
+    "|dense and aligned along|16-bit factors only|must flatten"
+    "|16-bit heads of 64|each head must be dense|four dimensions only",
 }
 GPU = pytest.mark.gpu
 DEVICES = ["cpu", pytest.param("cuda", marks=GPU)]

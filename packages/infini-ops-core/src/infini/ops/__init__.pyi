@@ -545,6 +545,7 @@ def fused_experts(
     interleaved: bool | int | None = None,
     limit: float | None = None,
     alpha: float = 1.702,
+    residual: Tensor | None = None,
     out: Tensor | None = None,
     **controls: Unpack[_Controls],
 ) -> Tensor:

@@ -126,6 +126,8 @@ class Judge:
         def moved(tensor: Tensor) -> Tensor:
             if tensor.dtype not in FLOATS or not any(tensor is other for other in inputs):
                 return tensor
+            if not change:
+                return tensor.float()
             noise = torch.rand(tensor.shape, generator=generator, device="cpu").mul_(2).sub_(1)
             return tensor.float() * noise.mul_(change).add_(1).to(tensor.device)
 

@@ -118,7 +118,7 @@ class _Projections:
                 keywords[bias] = make(width) if (index + part) % 3 else None
             if index in (1, 2, 6):
                 keywords |= {"norm_weight": make(depth), "eps": 0.5, "weight_offset": index % 2}
-            keywords["constant_weights"] = index in (1, 4)
+            keywords["constant_weights"] = index in (1, 2, 4)
             if "activation" in names:
                 keywords["activation"] = activations[index % 3]
             if "residual" in names and index != 2:

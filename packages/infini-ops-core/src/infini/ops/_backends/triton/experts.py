@@ -240,7 +240,10 @@ def _launch_experts(call: Call, **tile: int) -> Launches:
     second |= {"scales": "topk_weights", "scales_strides": scales.stride()}
     launches.add(grouped_product, _product(call, w2.mT, hidden, tile, **second))
     strides = planning.hinted(True, (1, hidden, k * hidden), lanes)
-    total = routes.summing(call["out"], "out", k, input="results", input_strides=strides)
+    added: dict[str, Any] = {"input": "results", "input_strides": strides}
+    if call["residual"] is not None:
+        added |= {"residual": "residual", "residual_strides": planning.strides_of(call["residual"])}
+    total = routes.summing(call["out"], "out", k, **added)
     launches.add(routes.sum_routes, total, Options(8, 1, {}))
     return launches
 

@@ -14,7 +14,7 @@ from infini.ops._backends.triton.common import store, widen
 from infini.ops._backends.triton.deferred import constexpr, jit
 from infini.ops.declare import bucket
 from infini.ops.plugin import Call
-from infini.ops.plugin.triton import Launch, Launches, Options
+from infini.ops.plugin.triton import Launch, Launches, Options, Specialized
 
 if TYPE_CHECKING:
     import triton.language as tl
@@ -31,11 +31,11 @@ def _experts_of(
     ids: tl.tensor, mapping: tl.tensor, layout: tl.tuple, route: tl.tensor, count: tl.tensor
 ) -> tl.tensor:
     """`count` for none, and -1 past the last route. See `_routing` for `layout`."""
-    k, exists = layout[1].to(tl.int32), route < layout[0]
-    found = tl.load(ids + route // k * layout[2] + route % k * layout[3], exists, -1).to(tl.int64)
+    k, exists = tl.cast(layout[2], tl.int32), route < layout[0]
+    found = tl.load(ids + route // k * layout[3] + route % k * layout[4], exists, -1).to(tl.int64)
     if mapping is not None:
-        is_listed = (found >= 0) & (found < layout[4])
-        found = tl.load(mapping + found * layout[5], is_listed, -1).to(tl.int64)
+        is_listed = (found >= 0) & (found < layout[5])
+        found = tl.load(mapping + found * layout[6], is_listed, -1).to(tl.int64)
     return tl.where(exists, tl.where((found >= 0) & (found < count), found, count), -1)
 
 
@@ -179,10 +179,12 @@ def sum_routes(
     ids: tl.tensor,
     mapping: tl.tensor,
     layout: tl.tuple,
+    residual: tl.tensor,
     out: tl.tensor,
     k: tl.tensor,
     width: tl.tensor,
     input_strides: tl.tuple,
+    residual_strides: tl.tuple,
     out_strides: tl.tuple,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -197,6 +199,9 @@ def sum_routes(
             mask &= _experts_of(ids, mapping, layout, route, 0x7FFFFFFF) < 0x7FFFFFFF
         row = input + token * input_strides[2] + j * input_strides[1]
         total += widen(tl.load(row + column * input_strides[0], mask, 0))
+    if residual is not None:
+        added = residual + token * residual_strides[1] + column * residual_strides[0]
+        total += widen(tl.load(added, column < width))
     store(out + token * out_strides[1] + column * out_strides[0], total, column < width)
 
 
@@ -204,7 +209,9 @@ def _routing(call: Call) -> dict[str, Any]:
     ids, has_map = call["topk_ids"], "expert_map" in call.declaration.positions
     if ids is None:
         return dict.fromkeys(("ids", "mapping", "layout"))
-    layout = [ids.numel(), max(ids.shape[1], 1), *ids.stride()]
+    k, one = max(ids.shape[1], 1), Specialized(1)
+    # The routes, `k`, and the width and strides to read them by. Dividing is slow.
+    layout = [ids.numel(), k, *((one, one, 0) if ids.is_contiguous() else (k, *ids.stride()))]
     if has_map and call["expert_map"] is not None:
         layout += [len(call["expert_map"]), *call["expert_map"].stride()]
     return {"ids": "topk_ids", "mapping": "expert_map" if has_map else None, "layout": layout}
@@ -226,7 +233,7 @@ def summing(out: torch.Tensor, name: str, k: int, **arguments: Any) -> Launch:
     tokens, width = out.shape
     return Launch(
         (tokens, planning.blocks(width, _SUMMED)),
-        **dict.fromkeys(("ids", "mapping", "layout")) | arguments,
+        **dict.fromkeys(("ids", "mapping", "layout", "residual", "residual_strides")) | arguments,
         out=name,
         k=k,
         width=planning.multiple(width, planning.lanes(out)),

@@ -57,6 +57,7 @@ _PARAMETERS = (
     Parameter("interleaved", Kind.FLAG, None),
     Parameter("limit", Kind.SETTING, None),
     Parameter("alpha", Kind.SETTING, 1.702),
+    Parameter("residual", default=None, in_place=True),
     output(),
 )
 
@@ -64,7 +65,9 @@ _PARAMETERS = (
 def _infer(*values: Any) -> tuple[Result]:
     a = named(_PARAMETERS, values)
     biases = {"w1_bias": a.w1_bias, "w2_bias": a.w2_bias}
-    require_one_float_dtype(hidden_states=a.hidden_states, w1=a.w1, w2=a.w2, **biases)
+    require_one_float_dtype(
+        hidden_states=a.hidden_states, w1=a.w1, w2=a.w2, residual=a.residual, **biases
+    )
     require_choice("activation", a.activation, (*_GATES, _CLAMPED, _UNGATED))
     require_shape("hidden_states", a.hidden_states, "tokens", "hidden")
     tokens, hidden = a.hidden_states.shape
@@ -77,6 +80,8 @@ def _infer(*values: Any) -> tuple[Result]:
     routes.require_routes(a.topk_ids, a.expert_map, tokens, "k")
     require_floating("topk_weights", a.topk_weights)
     require_shape("topk_weights", a.topk_weights, *a.topk_ids.shape)
+    if a.residual is not None:
+        require_shape("residual", a.residual, tokens, hidden)
     if a.limit is not None and not a.limit > 0:
         raise ArgumentValueError(f"`limit` must be positive, not {a.limit}")
     return (Result((tokens, hidden), a.hidden_states.dtype),)
@@ -124,7 +129,8 @@ def _mixed(multiply: Callable[..., Tensor], *values: Any) -> Tensor:
     inner = activated(widen(both), a.activation, a.interleaved, a.limit, a.alpha).to(dtype)
     weights = a.topk_weights.flatten()[ordered.routes].where(ordered.experts < count, 0)
     results = project(inner, a.w2, a.w2_bias) * weights[:, None]
-    return results[ordered.places()].view(tokens, k, a.w2.shape[1]).sum(1)
+    total = results[ordered.places()].view(tokens, k, a.w2.shape[1]).sum(1)
+    return total if a.residual is None else total + a.residual
 
 
 def _products_in(convert: Convert) -> Callable[..., Tensor]:
@@ -146,7 +152,7 @@ def _direct(compute: Callable[..., Tensor], call: Call) -> Run | None:
 def _eager(call: Call) -> Run | None:
     """Torch sorts the routes, gathers them, multiplies twice in groups, and sums."""
     a = named(_PARAMETERS, call.arguments)
-    is_plain = a.expert_map is None and a.w1_bias is None and a.w2_bias is None
+    is_plain = all(t is None for t in (a.expert_map, a.w1_bias, a.w2_bias, a.residual))
     is_aligned = not (a.w2.shape[1] % 8 or a.w2.shape[2] % 8)
     if not (is_plain and is_aligned and hasattr(torch, "_grouped_mm")):
         return None
@@ -204,14 +210,14 @@ def _samples(make: Make) -> Iterator[dict[str, Any]]:
     def transposed(given: dict[str, Any]) -> dict[str, Any]:
         return given | {name: given[name].mT.contiguous().mT for name in ("w1", "w2")}
 
-    yield call(1, 4, 9, 264, 72)
+    yield call(1, 4, 9, 264, 72) | {"residual": make(1, 264)}
     yield call(37, 2, 2, 40, 136) | {"activation": "gelu", "limit": 0.5}
     biases = {"w1_bias": make(3, 80), "w2_bias": make(3, 136)}
     yield transposed(call(5, 3, 3, 136, 40)) | biases | {"activation": _CLAMPED, "limit": 1.5}
     mapping = {"expert_map": indexing.integers(make, [1, -1, 0, -1, 2])}
     yield transposed(call(14, 2, 3, 24, 48, 5)) | mapping | {"activation": "gelu_tanh"}
     yield call(3, 3, 4, 32, 16) | {"activation": _UNGATED, "w1": make(4, 16, 32)}
-    yield call(4, 2, 3, 7, 5) | {"interleaved": True}
+    yield call(4, 2, 3, 7, 5) | {"interleaved": True, "residual": make(4, 7)}
     yield call(2, 3, 3, 16, 8) | {"activation": _CLAMPED, "interleaved": False, "alpha": 1.2}
 
 

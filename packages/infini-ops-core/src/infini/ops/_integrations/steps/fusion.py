@@ -212,6 +212,14 @@ def _routes_as_chosen(node: Node, uses: _Uses) -> Iterator[Fusion]:
     yield Node(ops.fused_experts, arguments, node.results), [node]
 
 
+def _residual_of_experts(node: Node, uses: _Uses) -> Iterator[Fusion]:
+    for product, residual in _operands(node, _ATEN.add.Tensor):
+        experts = uses.source(product, ops.fused_experts)
+        if experts and experts.arguments["residual"] is None:
+            added = {"residual": residual.reshaped(experts.arguments["hidden_states"].shape)}
+            yield Node(ops.fused_experts, experts.arguments | added, _like(node, experts)), [node]
+
+
 def _sum(node: Node, uses: _Uses) -> Iterator[Fusion]:
     """Ours overlaps its neighbours in a graph."""
     for first, second in _operands(node, _ATEN.add.Tensor)[:1]:
@@ -221,7 +229,7 @@ def _sum(node: Node, uses: _Uses) -> Iterator[Fusion]:
 
 _RULES: tuple[Callable[[Node, _Uses], Iterator[Fusion]], ...] = (
     *(_gate, _gate_of_halves, _three_products, _norms_of_heads, _cache_write),
-    *(_norm_before, _norm_after_sum, _residual, _routes_as_chosen, _sum),
+    *(_norm_before, _norm_after_sum, _residual, _routes_as_chosen, _residual_of_experts, _sum),
 )
 
 

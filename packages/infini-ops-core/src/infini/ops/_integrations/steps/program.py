@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -91,14 +91,19 @@ class Program:
     nodes: list[Node]
     results: list[Value]
 
-    def bound(self) -> Run:
-        """What runs it. That holds the weights, which the program itself does not."""
+    def bound(self, before: Mapping[int, Callable[[], None]] = {}) -> Run:
+        """What runs it. That holds the weights, which the program itself does not.
+
+        `before` has what to call ahead of some nodes, by their places.
+        """
         made = {value.buffer: value for node in self.nodes for value in node.results if value}
         last_use = {buffer: node for node in self.nodes for buffer in (*node.makes, *node.reads)}
         for value in self.results:
             last_use.pop(value.buffer, None)
-        calls = []
-        for node in self.nodes:
+        calls: list[tuple[Any, ...]] = []
+        for index, node in enumerate(self.nodes):
+            if index in before:
+                calls.append((before[index], {}, [], [], set()))
             getters = {name: _getter(given, made) for name, given in node.arguments.items()}
             fixed, varying = {}, []
             for name, getter in getters.items():

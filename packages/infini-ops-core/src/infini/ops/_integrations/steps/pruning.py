@@ -1,4 +1,4 @@
-"""Drops the calls of a program that it can do without."""
+"""Drops the calls that a program can do without, and moves those that it can make early."""
 
 from __future__ import annotations
 
@@ -42,6 +42,21 @@ def merge_repeats(program: Program) -> None:
             key = node.function, *node.arguments, key_of([*node.arguments.values()])
             same.update(zip(node.makes, first.setdefault(key, node).makes, strict=True))
     program.results = renamed(program.results)
+
+
+def hoist_all_but(program: Program, storage: Any) -> int:
+    """Moves to the front the calls that depend neither on it nor on state, and counts them."""
+    late = written_in(program) | {value.buffer for value in program.results}
+    late |= {
+        b for node in program.nodes for b in node.reads if b.storage and b.storage() is storage
+    }
+    first, rest = list[Node](), list[Node]()
+    for node in program.nodes:
+        is_late = not late.isdisjoint([*node.reads, *node.makes])
+        late.update(node.makes * is_late)
+        (rest if is_late else first).append(node)
+    program.nodes = first + rest
+    return len(first)
 
 
 def fold_constants(program: Program) -> None:

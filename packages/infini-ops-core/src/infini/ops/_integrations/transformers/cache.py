@@ -156,10 +156,15 @@ class FixedCache:
     def load(self, cache: Any, length: int) -> None:
         # A model's own attention multiplies the unused values by 0, so they must be finite.
         torch._foreach_zero_(self.tensors)
+        targets, sources = [], []
         for index, layer in _filled(_own_part(cache)):
-            count = min(length, layer.keys.shape[2])  # A window keeps only the latest.
             for ours, theirs in zip(self.layers[index], (layer.keys, layer.values), strict=True):
-                ours.transpose(1, 2)[:, :, length - count : length] = theirs[:, :, :count]
+                sources.append(theirs[:, :, :length] if theirs.shape[2] > length else theirs)
+                # A window keeps only the latest.
+                shape, (batch, token, head, step) = sources[-1].shape, ours.stride()
+                start = (length - shape[2]) * token
+                targets.append(ours.as_strided(shape, (batch, head, token, step), start))
+        torch._foreach_copy_(targets, sources)
         self.length.fill_(length)
 
     def append_to(self, cache: Any, start: int, end: int) -> None:

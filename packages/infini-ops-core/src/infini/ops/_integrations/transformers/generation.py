@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import (
     Cache,
     GenerationMixin,
-    LogitsProcessorList,
-    MinLengthLogitsProcessor,
-    MinNewTokensLengthLogitsProcessor,
-    StoppingCriteriaList,
 )
 
 from infini.ops._integrations.swaps import Swap, twin_of
+from infini.ops._integrations.transformers.between_steps import Processors, Stopping
 from infini.ops._integrations.transformers.decoding import Decoder, Shelf
 
 _GOES_BY_MASKS = ("_can_compile_fullgraph", "_supports_attention_backend", "_supports_flex_attn")
@@ -51,45 +47,6 @@ def _why_eager(model: Any, config: Any, is_synced: bool) -> str | None:
     if is_synced or torch._C._is_any_autocast_enabled():
         return "`synced_gpus` or autocast is on"
     return None
-
-
-class _Stopping(StoppingCriteriaList):  # type: ignore[misc]
-    """Launches the next step first: the loop is about to wait for the device, as streamers do."""
-
-    def __init__(self, criteria: Any, decoder: Decoder, streamer: Any) -> None:
-        super().__init__(criteria)
-        self._criteria, self._decoder, self._streamer = criteria, decoder, streamer
-
-    def __call__(self, tokens: Tensor, *args: Any, **keywords: Any) -> Any:
-        if tokens.shape[1] < self._decoder.max_length:
-            self._decoder.launch(tokens)
-        verdicts = self._criteria(tokens, *args, **keywords)
-        if self._streamer is not None:
-            self._streamer.put(tokens[:, -1].contiguous().cpu())
-        return verdicts
-
-
-class _NoEndBefore:
-    """A processor for a least length. transformers' own takes as long as a small model's step."""
-
-    def __init__(self, theirs: Any, length: int) -> None:
-        self._theirs, self._length = theirs, length
-        self._is_end: Tensor | None = None
-
-    def __call__(self, tokens: Tensor, scores: Tensor) -> Tensor:
-        if tokens.shape[-1] >= self._length:
-            return scores.clone()
-        if self._is_end is None:
-            self._is_end = self._theirs(tokens, torch.zeros_like(scores)) != 0
-        return scores.masked_fill(self._is_end, -math.inf)
-
-
-def _quicker(processor: Any) -> Any:
-    if type(processor) is MinLengthLogitsProcessor:
-        return _NoEndBefore(processor, processor.min_length)
-    if type(processor) is MinNewTokensLengthLogitsProcessor:
-        return _NoEndBefore(processor, processor.prompt_length_to_skip + processor.min_new_tokens)
-    return processor
 
 
 class Generate(Swap):
@@ -127,10 +84,8 @@ class Generate(Swap):
             return theirs(model, *args, **keywords)
         criteria, streamer = keywords["stopping_criteria"], keywords.pop("streamer", None)
         decoder = Decoder(model, self._shelf, criteria.max_length)
-        keywords["stopping_criteria"] = _Stopping(criteria, decoder, streamer)
-        keywords["logits_processor"] = LogitsProcessorList(
-            map(_quicker, keywords["logits_processor"])
-        )
+        keywords["stopping_criteria"] = Stopping(criteria, decoder, streamer)
+        keywords["logits_processor"] = Processors(keywords["logits_processor"])
         try:
             result = theirs(decoder, *args, **keywords)
         finally:

@@ -121,7 +121,9 @@ class Step:
         if self._is_regular and self._positions is not None:
             counters.append(self._positions)
         advance = functools.partial(torch._foreach_add_, counters, 1)
-        self._replay = replay_of(program, advance, self.cache.length.device)
+        self._replay = replay_of(
+            program, advance, self._tokens if self._is_regular else None, self.cache.length.device
+        )
         logits = self._replay.rehearse()[self._names.index("logits")]
         tolerance = _TOLERANCES.get(self.cache.tensors[0].dtype, _WIDE_TOLERANCE)
         error = (logits.float() - expected).nan_to_num(0).norm()
@@ -159,7 +161,7 @@ class Step:
     def launch_on(self, tokens: Tensor) -> None:
         assert self._tokens is not None
         self._tokens.copy_(tokens[:, -1:])
-        self._replay.launch()
+        self._replay.launch(has_only_latest_changed=True)
 
     def outputs(self) -> Any:
         """Of the step that was launched."""

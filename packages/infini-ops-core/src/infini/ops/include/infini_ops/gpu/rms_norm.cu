@@ -10,7 +10,7 @@
 namespace infini_ops {
 namespace {
 
-constexpr int kHeldPacks = 4;
+constexpr int kHeldPacks = 4, kFewPacks = 2;
 
 const Knob kPacksPerThread{"packs", {1, 2, kHeldPacks}};
 
@@ -34,9 +34,7 @@ __device__ float SumOfSquares(const Pack<T, kCount>& pack) {
   return sum;
 }
 
-// With `kHeld` of 1 the whole row is held. A few rows wait on each instruction.
-template <typename T, typename W, int kCount, bool kAdds,
-          int kHeld = kHeldPacks>
+template <typename T, typename W, int kCount, bool kAdds>
 __global__ void __launch_bounds__(kMaxThreads)
     RmsNormKernel(const __grid_constant__ RmsNormArguments a) {
   using Values = Pack<T, kCount>;
@@ -46,7 +44,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   Position at = a.rows.At(row);
 #pragma unroll
   for (int64_t& offset : at.offsets) offset = Settled(offset);
-  const int64_t total_offset = kAdds ? a.total_rows.At(row).offsets[1] : 0;
+  const int64_t total_offset =
+      kAdds ? Settled(a.total_rows.At(row).offsets[1]) : 0;
   const auto input = [&](int64_t index) {
     return a.input.At<Values>(at.offsets[1], index);
   };
@@ -63,8 +62,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     }
     return values;
   };
-  const int64_t first_reread =
-      kHeld == 1 ? packs : threadIdx.x + kHeld * blockDim.x;
+  const int64_t first_reread = threadIdx.x + kHeldPacks * blockDim.x;
 
   FollowPreviousKernel();
   // A lone row would otherwise wait for memory twice, before and after its sum.
@@ -75,14 +73,14 @@ __global__ void __launch_bounds__(kMaxThreads)
   };
   Pack<W, kCount> first_weights{};
   if (threadIdx.x < packs) first_weights = weight(threadIdx.x);
-  Values held[kHeld] = {}, added[kHeld] = {};
+  Values held[kHeldPacks] = {}, added[kHeldPacks] = {};
 #pragma unroll
-  for (int p = 0; p < kHeld; ++p) {
+  for (int p = 0; p < kHeldPacks; ++p) {
     const int index = threadIdx.x + p * blockDim.x;
     if (index < packs) held[p] = input(index), added[p] = residual(index);
   }
 #pragma unroll
-  for (int p = 0; p < kHeld; ++p) {
+  for (int p = 0; p < kHeldPacks; ++p) {
     const int index = threadIdx.x + p * blockDim.x;
     if (kAdds && index < packs) held[p] = add(index, held[p], added[p]);
   }
@@ -92,7 +90,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     sum += SumOfSquares(add(index, input(index), residual(index)));
   }
 #pragma unroll
-  for (int p = 0; p < kHeld; ++p) sum += SumOfSquares(held[p]);
+  for (int p = 0; p < kHeldPacks; ++p) sum += SumOfSquares(held[p]);
   const float scale =
       rsqrtf(ReduceInBlock(sum, Sum{}) * a.inverse_width + a.eps);
 
@@ -107,7 +105,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     a.out.At<Values>(at.offsets[0], index) = values;
   };
 #pragma unroll
-  for (int p = 0; p < kHeld; ++p) {
+  for (int p = 0; p < kHeldPacks; ++p) {
     const int index = threadIdx.x + p * blockDim.x;
     if (index < packs)
       store(index, held[p], p == 0 ? first_weights : weight(index));
@@ -119,13 +117,67 @@ __global__ void __launch_bounds__(kMaxThreads)
   }
 }
 
-template <typename T, typename W>
-const void* KernelSymbol(bool packed, bool adds, bool is_short) {
+// A block to a row of at most `kFewPacks` for each thread. With few rows the
+// time is that of the instructions after the wait, so all addresses are made
+// before.
+template <typename T, bool kAdds>
+__global__ void __launch_bounds__(kMaxThreads)
+    FewRowsKernel(const __grid_constant__ RmsNormArguments a) {
   constexpr int kCount = 16 / sizeof(T);
-  if (packed && is_short) {
-    return Symbol(adds ? RmsNormKernel<T, W, kCount, true, 1>
-                       : RmsNormKernel<T, W, kCount, false, 1>);
+  using Values = Pack<T, kCount>;
+  __shared__ float partial[kMaxThreads / kWarpSize];
+  const auto own = [&](const Line& line, int64_t offset) {
+    const auto* first = &line.At<Values>(offset, 0) + threadIdx.x;
+    return reinterpret_cast<Values*>(Settled(reinterpret_cast<int64_t>(first)));
+  };
+  const Position at = a.rows.At(blockIdx.x);
+  Values *out = own(a.out, at.offsets[0]), *input = own(a.input, at.offsets[1]),
+         *residual = own(a.residual, at.offsets[2]), *weight = own(a.weight, 0),
+         *total = own(a.total, a.total_rows.At(blockIdx.x).offsets[1]);
+  const int left = a.packs - threadIdx.x, step = blockDim.x;
+
+  FollowPreviousKernel();
+  Values held[kFewPacks] = {}, added[kFewPacks] = {}, weights[kFewPacks];
+#pragma unroll
+  for (int p = 0; p < kFewPacks; ++p) {
+    if (p * step >= left) continue;
+    held[p] = input[p * step], weights[p] = weight[p * step];
+    if (kAdds) added[p] = residual[p * step];
   }
+  float values[kFewPacks][kCount], sums[2] = {};
+#pragma unroll
+  for (int p = 0; p < kFewPacks; ++p) {
+#pragma unroll
+    for (int i = 0; kAdds && i < kCount; ++i)
+      held[p].Set(i, T(float(held[p].Get(i)) + float(added[p].Get(i))));
+    if (kAdds && p * step < left) total[p * step] = held[p];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      values[p][i] = float(held[p].Get(i));
+      sums[i % 2] += values[p][i] * values[p][i];
+    }
+  }
+  float sum = ReduceLanes(sums[0] + sums[1], kWarpSize, Sum{});
+  const int lane = threadIdx.x % kWarpSize;
+  if (lane == 0) partial[threadIdx.x / kWarpSize] = sum;
+  __syncthreads();
+  sum = ReduceLanes(lane * kWarpSize < step ? partial[lane] : 0, kWarpSize,
+                    Sum{});
+  const float scale = rsqrtf(sum * a.inverse_width + a.eps);
+#pragma unroll
+  for (int p = 0; p < kFewPacks; ++p) {
+    if (p * step >= left) continue;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      held[p].Set(i, T(values[p][i] * scale *
+                       (float(weights[p].Get(i)) + a.weight_offset)));
+    out[p * step] = held[p];
+  }
+}
+
+template <typename T, typename W>
+const void* KernelSymbol(bool packed, bool adds) {
+  constexpr int kCount = 16 / sizeof(T);
   if (adds) {
     return Symbol(packed ? RmsNormKernel<T, W, kCount, true>
                          : RmsNormKernel<T, W, 1, true>);
@@ -170,16 +222,29 @@ class RmsNorm : public Kernel {
 
     // Few rows cannot fill the GPU, so each is spread over more threads.
     const int64_t rows = arguments_.rows.count;
+    const int64_t threads =
+        CeilDiv(arguments_.packs, kFewPacks * kWarpSize) * kWarpSize;
+    if (rows < 256 && request.variant.empty() && packed && !wide_weight &&
+        IsTensor(values[roles_.weight]) && threads > 0 &&
+        threads <= kMaxThreads) {
+      const void* symbol = VisitFloat(type, [&](auto element) {
+        using T = decltype(element);
+        return Symbol(roles_.adds() ? FewRowsKernel<T, true>
+                                    : FewRowsKernel<T, false>);
+      });
+      launcher_ =
+          Launcher(symbol, rows, threads, 1, {0, 1, /*starts_early=*/true});
+      return;
+    }
     const int packs =
         kPacksPerThread.Read(request, rows < 256 ? 1 : kHeldPacks);
     const RowTeam team =
         RowTeam::Of(CeilDiv(arguments_.packs, packs), kMaxThreads, 1);
     const void* symbol = VisitFloat(type, [&](auto element) {
       using T = decltype(element);
-      const bool adds = roles_.adds(),
-                 is_short = arguments_.packs <= team.threads;
-      return wide_weight ? KernelSymbol<T, float>(packed, adds, is_short)
-                         : KernelSymbol<T, T>(packed, adds, is_short);
+      const bool adds = roles_.adds();
+      return wide_weight ? KernelSymbol<T, float>(packed, adds)
+                         : KernelSymbol<T, T>(packed, adds);
     });
     launcher_ = team.Launch(symbol, rows, /*starts_early=*/true);
   }

@@ -88,7 +88,9 @@ struct RowTeam {
 
 template <typename T, typename Combine>
 __device__ T ReduceLanes(T value, int lanes, Combine combine) {
-  for (int mask = lanes / 2; mask > 0; mask /= 2) {
+#pragma unroll
+  for (int mask = kWarpSize / 2; mask > 0; mask /= 2) {
+    if (mask >= lanes) continue;
     uint32_t words[sizeof(T) / 4];
     memcpy(words, &value, sizeof(T));
 #pragma unroll
