@@ -3,10 +3,11 @@
 Arguments name the models. On a GPU they have random weights of a published shape, and on the CPU
 there is SmolLM2-135M, all in bf16. Each figure is the wall clock over 128 greedy tokens after a
 prompt of 128, that prompt included: the median of 3 runs after a first, or for eager transformers
-on a GPU one run after a short one. A batch is padded on the left, by 0 to 93 tokens.
+on a GPU the second run. A batch is padded on the left, by 0 to 93 tokens.
 
 Each model has a process of its own, with no tuning stored and nothing compiled, and then a second
-one with both. Logits are held to eager transformers' over the same tokens.
+one with both. Logits are those of 8 steps over the same tokens, beside eager transformers' in bf16
+and, where it fits, in fp32.
 """
 
 from __future__ import annotations
@@ -83,6 +84,26 @@ def logits_of(model: Any, batch: int, tokens: Any = None) -> Any:
     return generation(model, batch, 8, logits_processor=processors, **options)()
 
 
+def distance(logits: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((logits - expected).norm() / expected.norm())
+
+
+def rounding(model: Any, ours: Any) -> Iterator[Row]:
+    """Random weights amplify rounding, by more in some models than in others."""
+    if DEVICE == "cuda" and 5 * model.num_parameters() > torch.cuda.mem_get_info()[1]:
+        return
+    theirs, exact = (
+        logits_of(convert(), 1, ours.sequences) for convert in (model.eval, model.float)
+    )
+    errors = [distance(*(torch.stack(r.logits) for r in (side, exact))) for side in (ours, theirs)]
+    yield Row(
+        "distance from fp32's, over eager's",
+        f"{errors[0]:.3f}",
+        f"{errors[1]:.3f}",
+        errors[0] / errors[1],
+    )
+
+
 def first_generate(model: Any) -> tuple[Any, float]:
     """With `accelerate` itself."""
     started, done = time.perf_counter(), ops.accelerate(model)
@@ -119,13 +140,14 @@ def measure(name: str) -> Iterator[Row]:
             torch.stack(result.logits)
             for result in (results[batch], logits_of(model, batch, results[batch].sequences))
         )
+        seconds(generation(model, batch))  # cuDNN stalls on each length that it has not seen.
         eager = batch * TOKENS / seconds(generation(model, batch), 3 if DEVICE == "cpu" else 1)
         speeds = f"{rates[batch]:.1f}", f"{eager:.1f}"
         yield Row(f"batch {batch}, tokens/s", *speeds, rates[batch], *targets)
         gain = (2.3, 4) if DEVICE == "cpu" else (None, None)
         yield Row(f"batch {batch}, over eager", *speeds, rates[batch] / eager, *gain)
-        error = float((ours - theirs).norm() / theirs.norm())
-        yield Row(f"batch {batch}, logits' distance from eager's, over their norm", "", "", error)
+        yield Row(f"batch {batch}, logits' distance from eager's", "", "", distance(ours, theirs))
+    yield from rounding(model, results[1])
     if model.config.model_type in checkpoint.MODEL_TYPES:
         yield from example_rates(name, model.config)
 

@@ -61,6 +61,23 @@ CASES = [
     case("gated_linear", [4, 8], [16, 8], [16, 8]),
     case("qkv_linear", [4, 8], [16, 8], [8, 8], [8, 8]),
     case("fused_rotary", [2, 3, 4, 16], [2, 3, 2, 16], [1, 3, 16], [1, 3, 16]),
+    *(case(name, [4, 8], attributes={"topk": 2}) for name in ("topk_softmax", "topk_sigmoid")),
+    case(
+        "grouped_topk", [4, 8], [8], attributes={"num_expert_group": 2, "topk_group": 1, "topk": 2}
+    ),
+    case(
+        "moe_align_block_size",
+        whole("topk_ids", 5, 2),
+        attributes={"num_experts": 4, "block_size": 8},
+    ),
+    case(
+        "get_cutlass_moe_mm_data",
+        whole("topk_ids", 5, 2),
+        attributes={"num_experts": 4, "n": 8, "k": 8},
+    ),
+    case("moe_sum", [4, 2, 8]),
+    case("fused_experts", [4, 16], [3, 16, 16], [3, 16, 8], [4, 2], whole("topk_ids", 4, 2)),
+    case("grouped_mm", [9, 8], [3, 8, 16], whole("offs", 3)),
     case("scaled_softmax", [4, 8], attributes={"scale": 0.5}),
     case("embedding", {"shape": [9]}, half(5, 8)),
     case("rotary_embedding", {"shape": [5]}, half(5, 4, 64), half(5, 2, 64), half(9, 64)),

@@ -56,9 +56,11 @@ def test_a_frozen_model_then_has_no_misses(tmp_path, monkeypatch, device, family
 
 def test_bench_times_the_models_own_calls(tmp_path):
     saved(tmp_path, "deepseek_v3")
-    result = cli("bench", "--model", tmp_path, "--device", "cpu", "--operator", "norm", "--json")
+    result = cli("bench", "--model", tmp_path, "--device", "cpu", "--json")
     assert result.exit_code == 0, result.output
-    assert "rms_norm fp32 1x16x32 32" in [case["run_id"] for case in json.loads(result.stdout)]
+    labels = [case["run_id"] for case in json.loads(result.stdout)]
+    assert "fused_experts fp32 16x64 8x96x64 8x64x48 16x2 16x2" in labels
+    assert "rms_norm fp32 1x16x32 32" in labels
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ DIFFERENTIABLE = (
     *("softmax", "scaled_softmax", "causal_softmax", SDPA),
     *(name for name, declaration in DECLARATIONS.items() if declaration.differentiates_reference),
 )
+OF_INTEGERS = ("moe_align_block_size", "get_cutlass_moe_mm_data")
 
 
 def samples(name, dtype, device="cpu"):
@@ -30,23 +31,23 @@ def samples(name, dtype, device="cpu"):
     ):
         if "out" not in keywords:
             keywords = map_tensors(
-                lambda t: t.to(device, t.dtype if is_mask(t) else dtype), keywords
+                lambda t: t.to(device, t.dtype if is_discrete(t) else dtype), keywords
             )
             yield keywords | ({"dtype": dtype} if "dtype" in keywords else {})
 
 
-def is_mask(tensor):
-    return tensor.dtype is torch.bool
+def is_discrete(tensor):
+    return not (tensor.is_floating_point() or tensor.is_complex())
 
 
 def as_function(operator, keywords):
     """Of the tensors that can have a gradient, and those as leaves."""
     leaves = []
-    map_tensors(lambda t: is_mask(t) or leaves.append(t.detach().requires_grad_()), keywords)
+    map_tensors(lambda t: is_discrete(t) or leaves.append(t.detach().requires_grad_()), keywords)
 
     def function(*tensors):
         rest = iter(tensors)
-        return operator(**map_tensors(lambda t: t if is_mask(t) else next(rest), keywords))
+        return operator(**map_tensors(lambda t: t if is_discrete(t) else next(rest), keywords))
 
     return function, leaves
 
@@ -121,7 +122,7 @@ def test_each_slot_gives_the_gradients_of_a_layer(target, dtype):
         assert error < 4 * torch.finfo(dtype).eps  # Half a unit for each rounding on the way.
 
 
-@pytest.mark.parametrize("name", [name for name in DECLARATIONS if name not in DIFFERENTIABLE])
+@pytest.mark.parametrize("name", sorted({*DECLARATIONS} - {*DIFFERENTIABLE, *OF_INTEGERS}))
 def test_the_rest_refuse(name):
     keywords = next(float_samples(DECLARATIONS[name], lambda *shape: torch.randn(shape)))
     with pytest.raises(NotImplementedError, match=f"`{name}` is not differentiable, but"):

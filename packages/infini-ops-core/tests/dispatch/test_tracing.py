@@ -183,3 +183,13 @@ def test_export(strict):
     program = torch.export.export(Module(), (torch.randn(4), torch.randn(4)), strict=strict)
     a, b = torch.randn(2, 4)
     assert_close(program.module()(a, b), a + 3 * b)
+
+
+def test_one_output_may_decide_the_shapes_of_the_rest():
+    def route(scores, ids):
+        return ops.topk_softmax(scores, topk_indices=ids)[0]
+
+    scores, ids = torch.tensor([[0.0, 2.0, 1.0]]), torch.zeros(1, 2, dtype=torch.int64)
+    weights = torch.compile(route, fullgraph=True, backend="aot_eager")(scores, ids)
+    assert ids.tolist() == [[1, 2]]
+    assert_close(weights, scores.softmax(1)[:, 1:])

@@ -176,14 +176,35 @@ def test_a_later_change_is_obeyed(change):
     assert_close(model(PROMPTS).logits, plain(PROMPTS).logits, **CLOSE)
 
 
-def test_quantizing_it_afterwards():
+class Rounded(torch.Tensor):
+    """As torchao's weights are, it is something else to `linear` than its memory holds."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        if function is nn.functional.linear:
+            input, weight, *rest = args
+            return function(input, weight.as_subclass(torch.Tensor).round(decimals=2), *rest)
+        return super().__torch_function__(function, types, args, kwargs)
+
+
+def round_weights(model):
+    for layer in model.model.modules():
+        if isinstance(layer, nn.Linear):
+            layer.weight = nn.Parameter(layer.weight.as_subclass(Rounded), requires_grad=False)
+
+
+def quantize_with_torchao(model):
     quantization = pytest.importorskip("torchao.quantization")
+    quantization.quantize_(model, quantization.Int8WeightOnlyConfig())
+
+
+@pytest.mark.parametrize("quantize", [round_weights, quantize_with_torchao])
+def test_quantizing_it_afterwards(quantize):
     model = small_model("llama")
     plain = copy.deepcopy(model)
     done = ops.accelerate(model)
     generated(model)
-    for each in (model, plain):
-        quantization.quantize_(each, quantization.Int8WeightOnlyConfig())
+    quantize(model), quantize(plain)
     assert_close(generated(model).logits, generated(plain).logits, **CLOSE)
     assert "subclassed tensor" in done.left["decoding"]
 

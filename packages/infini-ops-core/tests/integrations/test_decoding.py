@@ -90,6 +90,16 @@ def test_routers_and_experts_are_in_the_step(device, family, router):
 
 
 @each_device
+def test_llama_4_reads_only_the_experts_that_it_chose(device):
+    plain, _ = build("llama4_text", transformers.AutoModelForCausalLM, generated)
+    model, results = copy.deepcopy(plain.to(device)), []
+    done = ops.accelerate(model)
+    assert "fused_experts" in operators_in(lambda: results.append(generated(model)))
+    assert_same(*results, generated(plain))
+    assert "decoding" in done.swapped
+
+
+@each_device
 def test_the_cache_grows(passes, device):
     model, done, plain = pair(device=device)
     assert_same(generated(model, count=530), generated(plain, count=530))

@@ -438,10 +438,10 @@ class TopkSigmoid(OperatorClass): ...
 
 def grouped_topk(
     scores: Tensor,
-    bias: Tensor | None,
-    num_expert_group: int,
-    topk_group: int,
-    topk: int,
+    bias: Tensor | None = None,
+    num_expert_group: int = ...,
+    topk_group: int = ...,
+    topk: int = ...,
     renormalize: bool | int = False,
     routed_scaling_factor: complex = 1.0,
     scoring_func: int = 0,
@@ -456,9 +456,9 @@ class GroupedTopk(OperatorClass): ...
 
 def moe_align_block_size(
     topk_ids: Tensor,
-    expert_map: Tensor | None,
-    num_experts: int,
-    block_size: int,
+    expert_map: Tensor | None = None,
+    num_experts: int = ...,
+    block_size: int = ...,
     sorted_token_ids: Tensor | None = None,
     experts_ids: Tensor | None = None,
     num_tokens_post_pad: Tensor | None = None,

@@ -87,7 +87,13 @@ def call_through_torch(
     given = [v for i, v in enumerate(values) if declaration.parameters[i].kind is Kind.OUTPUT]
     takes_outputs = len(outputs) > 0 and all(tensor is not None for tensor in outputs)
     if not takes_outputs and any(tensor is not None for tensor in given):
-        check(declaration, values)  # The overload will not see them.
+        device, results = check(declaration, values)
+        if not needs_gradient(declaration, values, True):
+            # Those that are given may decide the shapes of the rest.
+            values, takes_outputs = list(values), True
+            for index, position in enumerate(declaration.outputs(values)):
+                if outputs[index] is None:
+                    outputs[index] = values[position] = allocate(results[index], device)
     splits_operands = _lone_operand(declaration) < 0
     arguments: list[Any] = []
     for parameter, value in zip(declaration.parameters, values):  # noqa: B905

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from infini.ops._integrations.swaps import Swap
 
 _ATTENTION = "attention"
+_WHOLE = ("experts", "router")  # These stand for their children too.
 
 
 class Acceleration:
@@ -74,6 +75,8 @@ class Acceleration:
                 return
         if swap is not None:
             self._install(name, swap)
+        elif self.swapped.get(name.rpartition(".")[0]) in _WHOLE:
+            return
         elif next(module.parameters(recurse=False), None) is not None:
             self.left[name] = f"there is no replacement for `{type(module).__name__}`"
 

@@ -15,7 +15,9 @@ from torch.nn import functional
 import infini.ops as ops
 from infini.ops._integrations.probes import agree, noise, result_of
 from infini.ops._integrations.swaps import (
+    BOOKKEEPING,
     PLAIN_TENSORS,
+    PLAIN_VALUES,
     REFUSALS,
     Declined,
     Swap,
@@ -35,6 +37,7 @@ _ACTIVATIONS: dict[str, Any] = {
     "none": functional.gelu,
     "tanh": functools.partial(functional.gelu, approximate="tanh"),
 }
+_known_norms: dict[object, tuple[float, bool, float]] = {}  # A model has hundreds that are alike.
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -120,6 +123,12 @@ class _Norm(Layer):
         if is_simple and not module._modules and all(len(s) == 1 for s in shapes.values()):
             self._names = [*shapes]
             widths = next(iter(shapes.values()), getattr(module, "normalized_shape", (6, 1000)))
+            state = [item for item in vars(module).items() if item[0] not in BOOKKEEPING]
+            is_plain = all(type(value) in (*PLAIN_VALUES, tuple) for _, value in state)
+            key = (self.theirs, repr((state, shapes))) if is_plain else None
+            if key in _known_norms:
+                self._eps, self._is_centred, self._offset = _known_norms[key]
+                return
             epsilons = [value for name, value in self._settings.items() if "eps" in name.lower()]
             for eps, is_centred, offset in itertools.product(
                 [value for value in epsilons if isinstance(value, float)] or [1e-5, 1e-6],
@@ -129,6 +138,8 @@ class _Norm(Layer):
                 self._eps, self._is_centred, self._offset = eps, is_centred, offset
                 is_ours = not offset if is_centred else len(shapes) < 2
                 if is_ours and all(self._matches(module, width) for width in widths):
+                    if key:
+                        _known_norms[key] = eps, is_centred, offset
                     return
         raise Declined("it is not an RMS or layer norm of the last dimension alone")
 

@@ -19,6 +19,7 @@ REFUSALS = (
 )
 PLAIN_TENSORS = (Tensor, nn.Parameter)
 PLAIN_VALUES = (bool, int, float, str, type(None))
+BOOKKEEPING = frozenset(vars(nn.Module()))  # What every module has.
 
 
 class Declined(Exception):

@@ -126,7 +126,9 @@ def choose_experts(
 
 def _launch(call: Call) -> Launch:
     names = dict(zip(_ROLES, _NAMES[call.operator], strict=True))
-    tensors = {role: name and call[name] for role, name in names.items() if role != "factor"}
+    tensors = {
+        role: call[name] if name else None for role, name in names.items() if role != "factor"
+    }
     strides = {f"{role}_strides": None if t is None else t.stride() for role, t in tensors.items()}
     tokens, experts = call.arguments[0].shape
     sizes, scoring = [experts], call.operator.removeprefix("topk_")

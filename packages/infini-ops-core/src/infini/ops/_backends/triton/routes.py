@@ -259,7 +259,9 @@ def _launch_problems(call: Call) -> Launches:
     names = {"order": "input_permutation", "inverse": "output_permutation"}
     names |= {"offsets": "expert_offsets", "scale_offsets": "blockscale_offsets"}
     return sorting(
-        *(call, call["num_experts"], describe_problems),
+        call,
+        call["num_experts"],
+        describe_problems,
         **names,
         steps=[0 if call[name] is None else call[name].stride(0) for name in names.values()],
         first_sizes="problem_sizes1",

@@ -129,7 +129,7 @@ def _mixed(multiply: Callable[..., Tensor], *values: Any) -> Tensor:
     inner = activated(widen(both), a.activation, a.interleaved, a.limit, a.alpha).to(dtype)
     weights = a.topk_weights.flatten()[ordered.routes].where(ordered.experts < count, 0)
     results = project(inner, a.w2, a.w2_bias) * weights[:, None]
-    total = results[ordered.places()].view(tokens, k, a.w2.shape[1]).sum(1)
+    total: Tensor = results[ordered.places()].view(tokens, k, a.w2.shape[1]).sum(1)
     return total if a.residual is None else total + a.residual
 
 

@@ -175,7 +175,7 @@ DECLARATIONS = (
         "the routes by expert in padded blocks, each block's expert, and the padded count",
         (
             Parameter("topk_ids"),
-            Parameter("expert_map", nullable=True),
+            Parameter("expert_map", default=None),
             *(Parameter(name, Kind.INTEGER) for name in ("num_experts", "block_size")),
             *map(output, ("sorted_token_ids", "experts_ids", "num_tokens_post_pad")),
         ),
@@ -185,7 +185,9 @@ DECLARATIONS = (
         dtypes=FLOATS[:1],
         accuracy=Accuracy.EXACT,
         sizes=_route_sizes,
-        valid_values=lambda generator, *values: _valid_routes(generator, *values[:3]),
+        valid_values=lambda generator, ids, mapping, count, *_: _valid_routes(
+            generator, ids, mapping, count
+        ),
     ),
     Declaration(
         "get_cutlass_moe_mm_data",
@@ -199,7 +201,7 @@ DECLARATIONS = (
         accuracy=Accuracy.EXACT,
         sizes=_route_sizes,
         valid_values=lambda generator, ids, count, *_: {
-            "topk_ids": routes.random_routes(generator, *ids.shape, count)
+            "topk_ids": routes.random_routes(generator, len(ids), ids.shape[1], count)
         },
     ),
     Declaration(
@@ -222,7 +224,9 @@ DECLARATIONS = (
             "width": input.shape[2],
         },
         flops=lambda input, *_: input.numel(),
-        valid_values=lambda generator, input, *given: _valid_routes(generator, *given[:2], 8),
+        valid_values=lambda generator, _, ids, mapping, out: _valid_routes(
+            generator, ids, mapping, 8
+        ),
         differentiates_reference=True,
     ),
 )

@@ -123,7 +123,7 @@ def _plain(name: str, summary: str, score: Any, bias: str, ids: str, *more: Any)
 
 _GROUPED = (
     Parameter("scores"),
-    Parameter("bias", nullable=True),
+    Parameter("bias", default=None),
     *(Parameter(name, Kind.INTEGER) for name in ("num_expert_group", "topk_group", "topk")),
     _RENORMALIZE,
     _FACTOR,
@@ -167,7 +167,7 @@ def _choose_in_groups(*values: Any) -> tuple[Tensor, ...]:
 def _grouped_samples(make: Make) -> Iterator[dict[str, Any]]:
     for tokens, experts, *choice in (
         (1, 256, 8, 4, 8),
-        (5, 60, 3, 2, 5),
+        (7, 60, 3, 2, 5),
         (3, 6, 6, 4, 2),
         (4, 9, 1, 1, 3),
     ):

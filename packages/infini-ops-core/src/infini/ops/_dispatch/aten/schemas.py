@@ -116,9 +116,11 @@ def _traits(writing: Any, twin: Any, is_factory: bool) -> tuple[Any, ...]:
     tags, has_kernel = {*writing.tags, *twin.tags}, torch._C._dispatch_has_kernel_for_dispatch_key
     is_pointwise, is_random = torch.Tag.pointwise in twin.tags, _RANDOM in tags
     has_dynamic_shape = torch.Tag.dynamic_output_shape in tags
-    # Those with a kernel of their own are what their twins call. A reduced loss resizes its output.
+    # Those with a kernel of their own are what their twins call. A reduced loss resizes its
+    # output, and cuDNN's batch norm leaves other tensors than the ones given.
     devices = tuple(key.lower() for key in ("CPU", "CUDA") if has_kernel(writing.name(), key))
-    if has_dynamic_shape or is_random or is_factory or re.search("loss|entropy", twin.name()):
+    is_unsound = re.search("loss|entropy|cudnn_batch_norm", twin.name())
+    if has_dynamic_shape or is_random or is_factory or is_unsound:
         devices = ()
     return is_factory, is_pointwise, is_random, has_dynamic_shape, devices
 

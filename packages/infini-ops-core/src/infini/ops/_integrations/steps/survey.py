@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from infini.ops import _torch_probes
 from infini.ops._integrations.swaps import (
+    BOOKKEEPING,
     PLAIN_TENSORS,
     PLAIN_VALUES,
     Declined,
@@ -15,7 +16,7 @@ from infini.ops._integrations.swaps import (
     has_global_hooks,
 )
 
-_BOOKKEEPING = {*vars(nn.Module())} - {"training"} | {"forward", "_replicate_for_data_parallel"}
+_BOOKKEEPING = BOOKKEEPING - {"training"} | {"forward", "_replicate_for_data_parallel"}
 _PLAIN = frozenset(PLAIN_VALUES)
 
 

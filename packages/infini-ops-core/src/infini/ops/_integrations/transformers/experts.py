@@ -67,8 +67,67 @@ class _Experts(Layer):
             w1, w2 = w1.mT, w2.mT
         activation, *form = self._form
         factors = input, w1, w2, weights.float(), ids
-        return ops.fused_experts(*factors, activation, None, *biases, *form)  # type: ignore[arg-type,call-arg]
+        return ops.fused_experts(*factors, activation, None, *biases, *form)  # type: ignore[arg-type]
+
+
+def _scaled_first(input: Tensor, scores: Tensor, count: int, mix: Any, *weights: Tensor) -> Any:
+    """Each route is a token of its own, since its score scales what goes in."""
+    best, ids = scores.topk(count)
+    rows = (input[:, None] * best[..., None]).flatten(0, 1)
+    ones = torch.ones(len(rows), 1, dtype=torch.float32, device=rows.device)
+    mixed = mix(rows, *(weight.mT for weight in weights), ones, ids.view(-1, 1))
+    return mixed if count == 1 else mixed.view(len(input), count, -1).sum(1)
+
+
+class _EveryExpert(Layer):
+    """Llama 4's block sends each token through every expert, mostly as zeros."""
+
+    role = "experts"
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        experts = module.experts
+        self._children = Bypassed(module, "experts"), Bypassed(experts, "act_fn")
+        input, count = noise(5, 8), module.top_k
+        scores = noise(5, count + 2).abs() * (noise(5, count + 2).argsort() < count)
+        weights = {
+            "gate_up_proj": noise(count + 2, 8, 12) / 2,
+            "down_proj": noise(count + 2, 6, 8) / 2,
+        }
+        twin = twin_with(
+            experts, **weights, hidden_size=8, act_fn=twin_with(experts.act_fn).forward
+        )
+        parts = {
+            "experts": twin.forward,
+            "router": lambda _: (scores, scores),
+            "shared_expert": torch.cos,
+        }
+        result = attempt(twin_with(module, **parts, hidden_dim=8).forward, input[None])
+
+        def mix(rows: Tensor, w1: Tensor, w2: Tensor, _: Tensor, ids: Tensor) -> Tensor:
+            inner = activated((w1[ids[:, 0]] * rows[:, None]).sum(2), "silu", None, None, 1)
+            return (w2[ids[:, 0]] * inner[:, None]).sum(2)
+
+        expected = input.cos() + _scaled_first(input, scores, count, mix, *weights.values())
+        if not (isinstance(result, tuple) and agree(result[0], expected) and result[1] is scores):
+            raise Declined("it mixes its experts in another way than `fused_experts`")
+
+    def is_intact(self, module: Any) -> bool:
+        experts, activation = self._children
+        is_same = experts.is_unchanged_in(module) and activation.is_unchanged_in(module.experts)
+        return is_same and super().is_intact(module) and module.router.top_k == module.top_k
+
+    def compute(self, module: Any, input: Tensor) -> Any:
+        weights = module.experts.gate_up_proj, module.experts.down_proj
+        if not all(fits(weight, input) for weight in weights):
+            return None
+        input = input.reshape(-1, input.shape[-1])
+        scores, logits = module.router(input)
+        routed = _scaled_first(input, scores, module.top_k, ops.fused_experts, *weights)
+        return module.shared_expert(input) + routed, logits
 
 
 def recognise(module: nn.Module) -> Layer | None:
+    if type(module._modules.get("experts")).__name__ == "Llama4TextExperts":
+        return _EveryExpert(module)
     return _Experts(module) if {"has_gate", "is_transposed"} <= vars(module).keys() else None

@@ -101,10 +101,11 @@ class _Router(Layer):
 
     def compute(self, module: Any, input: Tensor, bias: Tensor | None = None) -> Any:
         linear = self._linear(module)
-        factors = [input.reshape(-1, input.shape[-1]), linear.weight, getattr(linear, "bias", None)]
+        rows = input.reshape(-1, input.shape[-1])
+        factors: list[Any] = [rows, linear.weight, getattr(linear, "bias", None)]
         if not all(tensor is None or type(tensor) in PLAIN_TENSORS for tensor in factors):
             return None
-        logits = ops.linear(*(t.float() if self._is_wide and t is not None else t for t in factors))
+        logits = ops.linear(*(t if t is None or not self._is_wide else t.float() for t in factors))
         bias = getattr(module, self._bias) if self._bias else bias
         operator, options, factor = self._choice
         weights, ids, *_ = getattr(ops, operator)(logits, bias, **options)
