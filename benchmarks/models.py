@@ -159,7 +159,8 @@ def main(arguments: list[str]) -> None:
         print_table(title, [*measure(arguments[1])])
     elif arguments[:1] == ["--stored"]:
         stored = first_generate(load(arguments[1]))[1]
-        row = Row("first `generate`, tuning stored, s", "", "", stored, 3, lower_is_better=True)
+        most = None if DEVICE == "cpu" else 3
+        row = Row("first `generate`, tuning stored, s", "", "", stored, most, lower_is_better=True)
         print_table(arguments[1], [row])
     else:
         for name in arguments or ([SMALL] if DEVICE == "cpu" else SHAPES):

@@ -9,12 +9,7 @@ from matplotlib import pyplot
 
 DOCS = Path(__file__).parents[1] / "docs"
 OURS, COMPILED, EAGER = "#0072b2", "#8c8c8c", "#c8c8c8"
-ROUTES = {
-    "examples/generate.py": OURS,
-    "Compiled transformers": COMPILED,
-    "accelerate": OURS,
-    "Eager transformers": EAGER,
-}
+MODELS = ("Llama-3.1-8B", "Gemma-3-12B", "Qwen3-30B-A3B", "Qwen3-0.6B")
 OPERATORS = ("rms_norm", "swiglu", "softmax", "rotary_embedding", "reshape_and_cache_flash")
 # A name, a colour, and a column of the table.
 SIDES = (("infini-ops", OURS, 0), ("torch.compile", COMPILED, 3), ("Eager torch", EAGER, 2))
@@ -30,9 +25,11 @@ def table(heading: str) -> dict[str, list[str]]:
 
 def draw_models(axes: Any) -> None:
     rows = table("Whole models")
-    rates = [float(rows[route][0]) for route in ROUTES]
-    axes.bar_label(axes.barh(list(ROUTES), rates, 0.6, color=ROUTES.values()), fmt=" %.0f")
-    axes.set_title("Tokens/s at Llama-3-8B's shape, batch 1")
+    shares = [float(rows[model][0]) / float(rows[model][-1]) for model in MODELS]
+    labels = [f" {float(rows[model][0]):.0f} of {rows[model][-1]}" for model in MODELS]
+    axes.bar_label(axes.barh(MODELS, shares, 0.6, color=OURS), labels)
+    axes.set_xlim(0, 1.1)
+    axes.set_title("Tokens/s at batch 1, of the memory's limit")
 
 
 def draw_bandwidth(axes: Any) -> None:
