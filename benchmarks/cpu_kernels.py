@@ -90,6 +90,49 @@ def kernel_rows() -> Iterator[Row]:
         yield row(label, multiply(ops.linear), multiply(functional.linear), 1.25, is_gain=True)
 
 
+def _sampling_rows(dtype: torch.dtype) -> Iterator[Row]:
+    logits = (3 * torch.randn(8, 151936)).to(dtype)
+
+    def top_k() -> object:
+        best, tokens = logits.topk(50)
+        return tokens.gather(1, best.float().softmax(1).multinomial(1))
+
+    def top_p() -> object:
+        chances, tokens = logits.float().softmax(1).sort(descending=True)
+        return tokens.gather(1, (chances * (chances.cumsum(1) - chances < 0.9)).multinomial(1))
+
+    for label, theirs, limits, heat in (
+        ("top-k 50 and top-p 0.9, over `topk`", top_k, (50, 0.9), 1),
+        ("top-p 0.9, over `sort`", top_p, (0, 0.9), 1),
+        ("no limit, over `multinomial`", lambda: logits.float().softmax(1).multinomial(1), (0, 1), 1),
+        ("greedy, over `argmax`", lambda: logits.argmax(1), (0, 1), 0),
+    ):
+        ours = functools.partial(ops.top_k_top_p_sampling_from_logits, temperature=heat)
+        yield row(f"{NAMES[dtype]} {label}", functools.partial(ours, logits, *limits), theirs, 1.5)
+
+
+def _varlen_rows(dtype: torch.dtype, batch: int, queries: int, keys: int) -> Iterator[Row]:
+    q = torch.randn(batch, queries, 16, 64).to(dtype)
+    k, v = torch.randn(2, batch, keys, 4, 64).to(dtype)
+    steps, packed = torch.arange(batch + 1), [t.flatten(0, 1) for t in (q, k, v)]
+    given = *packed, steps * queries, steps * keys, None, None, queries, keys
+    ours: Any = functools.partial(ops.flash_attn_varlen_func, *given, causal=True)
+    label = f"{NAMES[dtype]} varlen {batch} x {queries} on {keys}, over"
+    if queries == 1:
+        yield row(f"{label} kvcache", ours, lambda: ops.flash_attn_with_kvcache(q, k, v), 1.3)
+        return
+    heads = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    attend = functools.partial(functional.scaled_dot_product_attention, is_causal=True)
+    yield row(f"{label} SDPA", ours, functools.partial(attend, *heads, enable_gqa=True), 1.3)
+
+
+def serving_rows() -> Iterator[Row]:
+    for dtype in (torch.float32, torch.bfloat16):
+        yield from _sampling_rows(dtype)
+        for sizes in ((1, 1024, 1024), (8, 128, 128), (16, 1, 1024)):
+            yield from _varlen_rows(dtype, *sizes)
+
+
 def workload_rows() -> Iterator[Row]:
     """The figure is the tuned call's time over what it may take: torch's times 1.1, plus 1.5 us."""
     for case in declared_cases(list(DECLARATIONS.values()), CPU):
@@ -117,6 +160,7 @@ def thread_rows() -> Iterator[Row]:
 
 TABLES = {
     "kernels": (f"Tuned calls, at {list(SHAPE)} unless they say", kernel_rows),
+    "serving": ("Time of sampling [8, 151936], and of attention with 16/4 heads", serving_rows),
     "workload": ("The built-in workload", workload_rows),
     "threads": ("Time on all threads, over that on one", thread_rows),
 }

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "attention.h"
+#include "attention_roles.h"
 
 namespace infini_ops {
 namespace {
@@ -13,49 +14,6 @@ namespace {
 constexpr int kMaxSplitRows = 32;
 
 const Knob kLoad{"load", {1, 2, 3, 6}};
-
-// Positions among the operator's parameters. `q`, `k` and `v` come first.
-struct Roles {
-  int out, scale, causal;
-  int window = kAbsent, softcap = kAbsent, lse = kAbsent;
-  int q_offsets = kAbsent, k_offsets = kAbsent, lengths = kAbsent,
-      table = kAbsent;
-  int new_k = kAbsent, new_v = kAbsent;
-};
-
-const InfiniOpsValue& ValueAt(const InfiniOpsCall& call, int position) {
-  static constexpr InfiniOpsValue kNone{};
-  return position == kAbsent ? kNone : call.values[position];
-}
-
-Roles RolesOf(const Request& request) {
-  const InfiniOpsValue* values = request.call.values;
-  const auto refuse = [&](int position, const char* name) {
-    if (!IsNone(values[position]))
-      Decline(std::string("takes no `") + name + "`");
-  };
-  if (request.operator_name == op::flash_attn_varlen_func::kOperator) {
-    using namespace op::flash_attn_varlen_func;
-    refuse(kAlibiSlopes, "alibi_slopes");
-    return {kOut,        kSoftmaxScale, kCausal,     kWindowSize, kSoftcap,
-            kSoftmaxLse, kCuSeqlensQ,   kCuSeqlensK, kAbsent,     kBlockTable};
-  }
-  if (request.operator_name == op::flash_attn_with_kvcache::kOperator) {
-    using namespace op::flash_attn_with_kvcache;
-    refuse(kRotaryCos, "rotary_cos");
-    refuse(kCacheLeftpad, "cache_leftpad");
-    refuse(kAlibiSlopes, "alibi_slopes");
-    const int table =
-        IsTensor(values[kCacheBatchIdx]) ? kCacheBatchIdx : kBlockTable;
-    return {kOut,          kSoftmaxScale, kCausal, kWindowSize,
-            kSoftcap,      kSoftmaxLse,   kAbsent, kAbsent,
-            kCacheSeqlens, table,         kK,      kV};
-  }
-  using namespace op::scaled_dot_product_attention;
-  refuse(kAttnMask, "attn_mask");
-  if (NumberOf(values[kDropoutP]) != 0) Decline("takes no `dropout_p`");
-  return {kOut, kScale, kIsCausal};
-}
 
 int CheckedSize(int64_t size) {
   if (size > kMaxLength) Decline("a size is past 2^28");
@@ -72,7 +30,8 @@ HeadTensor StepsOf(const View& view) {
 
 class Attention : public Kernel {
  public:
-  explicit Attention(const Request& request) : roles_(RolesOf(request)) {
+  explicit Attention(const Request& request)
+      : roles_(AttentionRoles::Of(request)) {
     const InfiniOpsCall& call = request.call;
     AttentionProblem& p = problem_;
     p.is_top_left = roles_.window == kAbsent;
@@ -168,7 +127,7 @@ class Attention : public Kernel {
     p.k_offsets = Indices::Of(ValueAt(call, roles_.k_offsets));
     p.lengths = Indices::Of(ValueAt(call, roles_.lengths));
     p.table = Indices::Of(table);
-    p.is_packed = roles_.q_offsets != kAbsent;
+    p.is_packed = roles_.is_packed();
     if (p.is_packed)
       p.batch =
           CheckedSize(call.values[roles_.q_offsets].as.tensor->shape[0] - 1);
@@ -196,7 +155,7 @@ class Attention : public Kernel {
     p.scale = 1 / std::sqrt(double(p.depth));
   }
 
-  Roles roles_;
+  AttentionRoles roles_;
   AttentionProblem problem_{};
   HeadTensor new_k_{}, new_v_{};
   std::optional<CacheAppend> append_;

@@ -2,6 +2,7 @@
 
 #include "elementwise.h"
 #include "kernel.h"
+#include "rotary_axes.h"
 #include "threads.h"
 
 namespace infini_ops {
@@ -11,10 +12,13 @@ using namespace op::rotary_embedding;
 
 struct Rotary {
   IndexTensor positions;
+  RotaryAxes axes;
   int64_t cache_step, pairs, first;
   Elementwise widen_angles;
   bool is_neox, is_inverse;
   Rows heads[2];  // Of the query and the key; no width if there is none.
+
+  int64_t tokens() const { return positions.count() / axes.count; }
 };
 
 Floats SwapNeighbours(Floats x) {
@@ -54,11 +58,18 @@ template <typename T>
     });
   };
   for (int64_t token = begin; token < end; ++token) {
-    const int64_t position =
-        rotary.positions.At(call.values[kPositions], token);
-    rotary.widen_angles.Run(
-        {reinterpret_cast<char*>(cos),
-         DataOf(call.values[kCosSinCache]) + position * rotary.cache_step});
+    for (int axis = 0; axis < rotary.axes.count; ++axis) {
+      const int64_t position = rotary.positions.At(
+          call.values[kPositions], axis * rotary.tokens() + token);
+      float* angles = axis ? own_cos : cos;  // The first is not yet in use.
+      rotary.widen_angles.Run(
+          {reinterpret_cast<char*>(angles),
+           DataOf(call.values[kCosSinCache]) + position * rotary.cache_step});
+      for (int64_t i = 0; i < pairs && axis; ++i) {
+        if (rotary.axes.At(i) == axis)
+          cos[i] = angles[i], sin[i] = angles[pairs + i];
+      }
+    }
     for (int64_t i = 0; i < pairs && rotary.is_inverse; ++i) sin[i] = -sin[i];
     for (int64_t i = 0; i < 2 * pairs && !rotary.is_neox; ++i) {
       own_cos[i] = cos[i / 2];
@@ -66,7 +77,7 @@ template <typename T>
     }
     for (int which = 0; which < 2 && rotary.heads[which].width != 0; ++which) {
       const int64_t heads =
-          rotary.heads[which].starts.count() / rotary.positions.count();
+          rotary.heads[which].starts.count() / rotary.tokens();
       for (int64_t head = token * heads; head < (token + 1) * heads; ++head) {
         tensors[which].Read(head);
         tensors[which].Write(head, [&](T* x) { turn(x + rotary.first); });
@@ -93,6 +104,7 @@ KernelPtr PrepareRotary(const Request& request) {
   const int64_t head_size = values[kHeadSize].as.integer;
   const Rotary rotary{
       IndexTensor(values[kPositions]),
+      RotaryAxes::Of(request.call),
       cache.step(0),
       cache.shape[1] / 2,
       values[kRopeDimOffset].as.integer,
@@ -108,13 +120,14 @@ KernelPtr PrepareRotary(const Request& request) {
   return KernelOf([=, rows = cache.shape[0],
                    cost = 16 * query.elements()](const InfiniOpsCall& call) {
     rotary.positions.RequireUnder(call.values[kPositions], rows, "positions");
-    ParallelFor(
-        rotary.positions.count(), cost,
-        [&](int64_t begin, int64_t end) { rotate(rotary, call, begin, end); });
+    ParallelFor(rotary.tokens(), cost, [&](int64_t begin, int64_t end) {
+      rotate(rotary, call, begin, end);
+    });
   });
 }
 
-const Serves kRotaryEntries{{op::rotary_embedding::kOperator}, PrepareRotary};
+const Serves kRotaryEntries{{{op::rotary_embedding::kOperator, 2}},
+                            PrepareRotary};
 
 }  // namespace
 }  // namespace infini_ops

@@ -118,6 +118,29 @@ class DenseRows {
   Scratch<T> copy_;
 };
 
+// For `ReadNumber`.
+inline void RequireReadableNumbers(const InfiniOpsValue& value) {
+  if (!IsTensor(value)) return;
+  const auto [code, bits, lanes] = View::Of(value).dtype;
+  if (!(code == INFINI_OPS_INT && bits >= 32) && code != INFINI_OPS_FLOAT &&
+      code != INFINI_OPS_BFLOAT)
+    Decline("a setting has an unusual dtype");
+}
+
+// One element of a small tensor of settings. `offset` is in elements.
+template <typename T>
+T ReadNumber(const InfiniOpsValue& value, int64_t offset) {
+  const auto [code, bits, lanes] = value.as.tensor->dtype;
+  const char* address = DataOf(value) + offset * bits / 8;
+  if (code == INFINI_OPS_INT)
+    return bits == 64 ? Read<int64_t>(address) : Read<int32_t>(address);
+  if (bits > 16)
+    return bits == 64 ? Read<double>(address) : Read<float>(address);
+  return (code == INFINI_OPS_FLOAT
+              ? Load(reinterpret_cast<const Half*>(address), 1)
+              : Load(reinterpret_cast<const Bfloat16*>(address), 1))[0];
+}
+
 // A tensor of int32 or int64, in row-major order.
 class IndexTensor {
  public:

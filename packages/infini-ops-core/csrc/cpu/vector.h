@@ -34,6 +34,9 @@ using ShortBits = long long __attribute__((vector_size(2 * kLanes)));
 
 enum class Half : uint16_t {};
 enum class Bfloat16 : uint16_t {};
+// These are only loaded.
+enum class E4m3 : uint8_t {};
+enum class E5m2 : uint8_t {};
 
 // Calls `visit` with a value of the C++ type that `type` names.
 template <typename Visitor>
@@ -86,6 +89,16 @@ inline float Sum(Floats x) {
   return (sums[0] + sums[2]) + (sums[1] + sums[3]);
 }
 
+inline bool Any(Integers mask) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask));
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(Floats(mask));
+#else
+  return mask[0] | mask[1] | mask[2] | mask[3];
+#endif
+}
+
 inline Words Extend(const void* shorts) {
 #ifdef __AVX2__
   return Words(INFINI_OPS_X86(cvtepu16_epi32)(Read<ShortBits>(shorts)));
@@ -133,6 +146,29 @@ inline Floats Load(const Half* source) {
   return Floats((size < 0x7c00 ? finite : size << 13 | 0x7f800000) |
                 (bits ^ size) << 16);
 #endif
+}
+
+inline Shorts ExtendBytes(const void* bytes) {
+#if defined(__AVX512F__)
+  return Shorts(_mm256_cvtepu8_epi16(Read<__m128i>(bytes)));
+#elif defined(__AVX2__)
+  return Shorts(_mm_cvtepu8_epi16(_mm_cvtsi64_si128(Read<int64_t>(bytes))));
+#else
+  using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(Read<Bytes>(bytes), Shorts);
+#endif
+}
+
+inline Floats Load(const E5m2* source) {
+  const Shorts halves = ExtendBytes(source) << 8;
+  return Load(reinterpret_cast<const Half*>(&halves));
+}
+
+// As a half whose exponent is 8 too low. A carry out of all ones marks NaN.
+inline Floats Load(const E4m3* source) {
+  const Shorts bits = ExtendBytes(source) << 8, size = (bits & 0x7f00) >> 1;
+  const Shorts halves = (bits & 0x8000) | size | ((size + 0x80) & 0x4000);
+  return Load(reinterpret_cast<const Half*>(&halves)) * 256;
 }
 
 // Each rounds to nearest, and ties to even.

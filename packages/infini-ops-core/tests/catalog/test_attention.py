@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 import infini.ops as ops
 from infini.ops._catalog.attention import dense, ragged
 from infini.ops._registry.operators import DECLARATIONS
-from support import FLOATS, GPU_TARGETS, TARGETS, TRITON_TARGETS, float_samples
+from support import FLOATS, GPU_TARGETS, TARGETS, TRITON_TARGETS, Target, float_samples
 from support.layouts import Guarded, aligned_layout, random_layout
 from support.oracles import map_tensors
 from support.transformer_oracles import run_and_check, run_guarded
@@ -26,6 +26,7 @@ class Choices(NamedTuple):
     lengths: tuple = (0, 1, 2, 5, 17)
     queries: tuple = (1, 2, 3, 4, 5)
     windows: tuple = ((2, 0), [0, 3], (-1, 1), (2**70, 2**31))
+    widths: tuple = ()  # Of the values. With these come the other options of schema version 2.
 
 
 # Several tiles and splits of the kernels.
@@ -39,7 +40,38 @@ LARGE = Choices(
 )
 
 
+def with_later_options(keywords, target, rng, widths):
+    names = ("k", "v") if "max_seqlen_q" in keywords else ("k_cache", "v_cache")
+    (k, v), q = map(keywords.get, names), keywords["q"]
+    batch = len(q) if q.dim() == 4 else len(keywords["cu_seqlens_q"]) - 1
+    given = {name: None for name in ("sinks", "k_descale", "v_descale")}
+    if rng.random() < 0.5:
+        given["sinks"] = 2 * target.randn(q.shape[-2], dtype=rng.choice([q.dtype, torch.float32]))
+    for name in ("k_descale", "v_descale"):
+        if shape := rng.choice([None, [1], [k.shape[-2]], [batch, k.shape[-2]]]):
+            given[name] = target.randn(*shape).sigmoid() + 0.25
+    if "rotary_cos" not in keywords and rng.random() < 0.4:  # Rounding twice would hide errors.
+        fp8 = rng.choice([torch.float8_e4m3fn, torch.float8_e5m2])
+        k, v = k.to(fp8), v.to(fp8)
+    width = min(rng.choice(widths), k.shape[-1])
+    is_appended = q.dim() == 4 and "k" in keywords
+    given |= {"v": keywords["v"][..., :width]} if is_appended else {}
+    v = v if is_appended or rng.random() < 0.7 else k
+    if q.dim() == 4 and rng.random() < 0.5:
+        given["tree_mask"] = target.randn(*rng.choice([[], [batch]]), q.shape[1], q.shape[1]) > 0
+    if q.dim() == 3 and rng.random() < 0.5:
+        lengths = keywords["cu_seqlens_k"].diff()
+        given["seqused_k"] = lengths - lengths // 3
+        given |= {"cu_seqlens_k": None} if "block_table" in keywords else {}
+    return keywords | given | dict(zip(names, (k, v[..., :width]), strict=True))
+
+
 def random_problem(name, target, rng, choices):
+    keywords = plain_problem(name, target, rng, choices)
+    return with_later_options(keywords, target, rng, choices.widths) if choices.widths else keywords
+
+
+def plain_problem(name, target, rng, choices):
     """Slots and table entries that no sequence uses hold NaN and nonsense."""
     dtype, batch, depth = rng.choice(choices.dtypes), rng.randint(1, 4), rng.choice(choices.depths)
     kv_heads, size = rng.randint(1, 2), rng.choice([None, 1, 3, 16])
@@ -169,6 +201,37 @@ def test_random_problems(target, name, how, request, monkeypatch):
         run_and_check(
             target.call, name, map_tensors(lambda t: random_layout(t, rng).tensor, keywords)
         )
+
+
+@pytest.mark.parametrize("name", [VARLEN, KVCACHE])
+@pytest.mark.parametrize("target", [*TARGETS[:3], GPU_TARGETS[0], GPU_TARGETS[2]])
+def test_random_problems_with_later_options(target, name):
+    rng = random.Random(name)
+    for _ in range(8 if target.maker == "triton" else 100):
+        keywords = random_problem(name, target, rng, Choices(widths=(1, 8, 32, 64)))
+        layout = random_layout if target.maker != "cpu" else aligned_layout
+        with target.unless_declined():
+            run_guarded(target.call, name, keywords, lambda t, lay=layout: lay(t, rng))
+
+
+@pytest.mark.parametrize("name", [VARLEN, KVCACHE])
+def test_later_options_where_lengths_cannot_be_read(unreadable, name):
+    rng, target = random.Random(name), Target("cpu")
+    for _ in range(50):
+        run_and_check(target.call, name, random_problem(name, target, rng, Choices(widths=(1, 64))))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_prefill_on_torchs_kernel_for_the_cpu(dtype):
+    rng, target = random.Random(0), Target("cpu")
+    for _ in range(40):
+        choices = Choices((dtype,), queries=(1, 5, 17), widths=(8, 64))
+        plain = {"alibi_slopes": None, "softcap": 0, "sinks": None, "return_attn_probs": False}
+        keywords = random_problem(VARLEN, target, rng, choices) | plain
+        with torch.profiler.profile() as profile:
+            result = run_and_check(target.call, VARLEN, keywords)
+        names = {event.name for event in profile.events()}
+        assert "aten::scaled_dot_product_attention" in names or not result["out"].any()
 
 
 @pytest.mark.parametrize("name", ["scaled_dot_product_attention"])

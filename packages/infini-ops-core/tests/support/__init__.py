@@ -38,7 +38,7 @@ _DECLINES = {
     "|each head must be dense|`weight` of dense rows|tensors of one dtype|dense and aligned",
     "vendor": f"takes no ({_RARE}|`attn_mask`|`max_norm`|empty `q`)|`softmax`.*no dtype"
     "|dense and aligned along|16-bit factors only|must flatten"
-    "|16-bit heads of 64|each head must be dense|four dimensions only",
+    "|written for schema version 1|16-bit heads of 64|each head must be dense|four dimensions only",
 }
 GPU = pytest.mark.gpu
 DEVICES = ["cpu", pytest.param("cuda", marks=GPU)]

@@ -61,10 +61,15 @@ def _turn(heads, cos, sin, interleaved, offset=0):
 
 def _rotary(positions, cos_sin_cache, head_size, is_neox, rope_dim_offset, inverse, **rest):
     written = {name: rest[name].contiguous() for name in ("query", "key") if rest[name] is not None}
+    pairs, section = cos_sin_cache.shape[1] // 2, rest["mrope_section"]
+    axes = [axis for axis, size in enumerate(section or [pairs]) for _ in range(size)]
+    if rest["mrope_interleaved"]:
+        axes = [i % 3 if i < 3 * section[i % 3] else 0 for i in range(pairs)]
+    positions = positions.reshape(3 if section else 1, -1)
     for tensor in written.values():
-        for token, position in enumerate(positions.flatten().tolist()):
-            cos, sin = cos_sin_cache[position].chunk(2)
-            heads = tensor.view(positions.numel(), -1, head_size)[token]
+        for token, own in enumerate(positions.T.long()):
+            cos, sin = cos_sin_cache[own[axes * 2], range(2 * pairs)].chunk(2)
+            heads = tensor.view(positions.shape[1], -1, head_size)[token]
             _turn(heads, cos, -sin if inverse else sin, not is_neox, rope_dim_offset)
     return written
 
@@ -92,33 +97,52 @@ def _dense(query, key, value, attn_mask, is_causal, scale, enable_gqa, **_):
     return {"out": _masked_softmax(scores, seen) @ value}
 
 
-def _sequence(q, k, v, row, alibi_slopes, softmax_scale, causal, window_size, softcap, **_):
-    """`q` is `[Q, heads, D]`; `k` and `v` give a position's `[kv_heads, D]` when it is seen."""
-    out, lse = torch.zeros_like(q), q.new_full(q.shape[1::-1], math.inf)
-    (length, read_key), (left, right) = k, window_size
+def _blind(q, v, sinks):
+    """The results of queries that see no key."""
+    lse = q.new_full(q.shape[1::-1], math.inf)
+    if sinks is not None:
+        lse[:] = sinks.where(sinks > -math.inf, math.inf)[:, None]
+    return q.new_zeros(*q.shape[:2], v.shape[-1]), lse
+
+
+def _descales(row, batch, cache, cache_dtype, k_descale, v_descale, **_):
+    """Each `[kv_heads, 1]`."""
+    given = (k_descale, v_descale) if cache_dtype.itemsize == 1 else (None, None)
+    return [1 if t is None else t.expand(batch, cache.shape[-2])[row, :, None] for t in given]
+
+
+def _sequence(q, length, caches, place, row, batch, window_size, sinks, tree_mask=None, **rest):
+    """`q` is `[Q, heads, D]`, and `place` finds a position in the caches."""
+    (out, lse), (left, right) = _blind(q, caches[1], sinks), window_size
+    causal, softcap, alibi_slopes = rest["causal"], rest["softcap"], rest["alibi_slopes"]
     first = 0 if left < 0 else max(length - len(q) - left, 0)
     if first >= length or len(q) == 0:
         return out, lse
     all_keys, all_values = (
-        torch.stack([read(j) for j in range(first, length)], 1) for read in (read_key, v)
+        torch.stack([cache[place(j)] * descale for j in range(first, length)], 1)
+        for cache, descale in zip(caches, _descales(row, batch, caches[0], **rest), strict=True)
     )
     for i, heads in enumerate(q):
         own = i + length - len(q)
         last = own if causal else length if right < 0 else own + right
         seen = range(0 if left < 0 else max(own - left, 0), min(last + 1, length))
+        if tree_mask is not None:
+            ancestors, root = tree_mask.expand(batch, -1, -1)[row, i].tolist(), length - len(q)
+            seen = [j for j in seen if j < root or ancestors[j - root]]
         if not seen:
             continue
-        keys, values = (
-            t[:, seen.start - first : seen.stop - first] for t in (all_keys, all_values)
-        )
+        keys, values = (t[:, torch.tensor(seen) - first] for t in (all_keys, all_values))
         scores = (heads.unflatten(0, (len(keys), -1)) @ keys.mT).flatten(0, 1)
-        scores *= softmax_scale or q.shape[-1] ** -0.5
+        scores *= rest["softmax_scale"] or q.shape[-1] ** -0.5
         if softcap:
             scores = (scores / softcap).tanh() * softcap
         if alibi_slopes is not None:
             slopes = alibi_slopes[row] if alibi_slopes.dim() == 2 else alibi_slopes
             scores -= slopes[:, None] * (torch.tensor(seen) - own).abs()
-        out[i] = (_softmax(scores).unflatten(0, (len(keys), -1)) @ values).flatten(0, 1)
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, None]], 1)
+        weights = _softmax(scores)[:, : len(seen)]
+        out[i] = (weights.unflatten(0, (len(keys), -1)) @ values).flatten(0, 1)
         lse[:, i] = scores.logsumexp(-1)
     return out, lse
 
@@ -128,15 +152,15 @@ def _paged(table, size):
 
 
 def _varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, return_attn_probs, **rest):
-    out, lse = torch.zeros_like(q), q.new_full(q.shape[1::-1], math.inf)
-    for row in range(len(cu_seqlens_q) - 1):
-        rows, (start, end) = (
-            slice(*cu_seqlens_q[row : row + 2]),
-            cu_seqlens_k[row : row + 2].tolist(),
-        )
-        place = start.__add__ if block_table is None else _paged(block_table[row], k.shape[1])
-        read_k, read_v = (lambda j, c=cache, at=place: c[at(j)] for cache in (k, v))
-        out[rows], lse[:, rows] = _sequence(q[rows], (end - start, read_k), read_v, row, **rest)
+    (out, lse), batch = _blind(q, v, rest["sinks"]), len(cu_seqlens_q) - 1
+    lengths = cu_seqlens_k.diff() if rest["seqused_k"] is None else rest["seqused_k"]
+    for row, length in enumerate(lengths.tolist()):
+        rows = slice(*cu_seqlens_q[row : row + 2])
+        if block_table is None:
+            place = int(cu_seqlens_k[row]).__add__
+        else:
+            place = _paged(block_table[row], k.shape[1])
+        out[rows], lse[:, rows] = _sequence(q[rows], length, (k, v), place, row, batch, **rest)
     extras = {"softmax_lse": lse, "s_dmask": q.new_empty(0)} if return_attn_probs else {}
     return {"out": out, **extras}
 
@@ -158,11 +182,14 @@ def _kvcache(q, k_cache, v_cache, k, v, rotary_cos, rotary_sin, cache_seqlens, *
             turns = [(q[row, i], length + i * step) for i in range(q.shape[1])]
             for heads, at in turns + [(k[row, i], length + i) for i in range(new)]:
                 _turn(heads, rotary_cos[at], rotary_sin[at], rest["rotary_interleaved"])
-        for i in range(new):
-            k_cache[place(length + i)] = k[row, i].to(rest["stored"]).double()
-            v_cache[place(length + i)] = v[row, i]
-        read_k, read_v = (lambda j, c=c, at=place, p=pad: c[at(j + p)] for c in (k_cache, v_cache))
-        results.append(_sequence(q[row], (length + new - pad, read_k), read_v, row, **rest))
+        caches, descales = (k_cache, v_cache), _descales(row, len(q), k_cache, **rest)
+        for cache, rows, descale in zip(caches, (k, v), descales, strict=True):
+            for i in range(new):
+                limit = torch.finfo(rest["cache_dtype"]).max
+                scaled = (rows[row, i].to(rest["stored"]).double() / descale).clamp(-limit, limit)
+                cache[place(length + i)] = scaled.to(rest["cache_dtype"]).double()
+        past_pad = lambda j, at=place, pad=pad: at(j + pad)  # noqa: E731
+        results.append(_sequence(q[row], length + new - pad, caches, past_pad, row, len(q), **rest))
     out, lse = map(torch.stack, zip(*results, strict=True))
     caches = {} if k is None else {"k_cache": k_cache, "v_cache": v_cache}
     return caches | {"out": out} | ({"softmax_lse": lse} if rest["return_softmax_lse"] else {})
@@ -180,7 +207,7 @@ def philox_words(counter, key):
     return a, b, c, d
 
 
-def kept_probabilities(logits, top_k, top_p, order="top_k_first", temperature=1):
+def kept_probabilities(logits, top_k, top_p, order="top_k_first", temperature=1, min_p=0):
     """Of one row, with zeros for the tokens that are dropped."""
     probabilities = _softmax(logits.double() / temperature)
     values, which, counts = probabilities.unique(return_inverse=True, return_counts=True)
@@ -191,20 +218,21 @@ def kept_probabilities(logits, top_k, top_p, order="top_k_first", temperature=1)
     in_top_k = above(counts) < (top_k if top_k > 0 else math.inf)
     total = 1 if order == "joint" else probabilities[in_top_k].sum()
     kept = probabilities * (in_top_k & (above(values * counts) < top_p * total))
+    kept *= probabilities >= min_p * probabilities.max()
     return kept / kept.sum()
 
 
 def _sample(logits, indices, filter_apply_order, **rest):
     tokens = []
     for draw, row in enumerate(range(len(logits)) if indices is None else indices.tolist()):
-        top_k, top_p, temperature, seed, offset = (
+        top_k, top_p, *shaping, seed, offset = (
             rest[name][row].item() if torch.is_tensor(rest[name]) else rest[name] or 0
-            for name in ("top_k", "top_p", "temperature", "seed", "offset")
+            for name in ("top_k", "top_p", "temperature", "min_p", "seed", "offset")
         )
-        chances = kept_probabilities(logits[row], top_k, top_p, filter_apply_order, temperature)
+        chances = kept_probabilities(logits[row], top_k, top_p, filter_apply_order, *shaping)
         key, rest_of_counter = (
             divmod(seed % 2**64, 2**32)[::-1],
-            (draw, offset % 2**32, offset >> 32),
+            (0 if rest["batch_invariant"] else draw, offset % 2**32, offset >> 32),
         )
         waits = {}
         for token in chances.nonzero().flatten().tolist():
@@ -258,10 +286,11 @@ def expected(name, keywords):
     wanted = Wanted(_apply_oracle(name, keywords))
     values = [key for key in ("v", "v_cache", "value") if keywords.get(key) is not None]
     if values and name != "reshape_and_cache_flash":
-        model = keywords[values[0]]
+        model = keywords.get("q", keywords[values[0]])
         if model.is_cuda and model.element_size() == 2:
             # Tensor cores take the weights in 16 bits, each off by up to half a unit.
-            sizes = _apply_oracle(name, keywords | {key: keywords[key].abs() for key in values})
+            sizes = {key: keywords[key].float().abs().to(keywords[key].dtype) for key in values}
+            sizes = _apply_oracle(name, keywords | sizes)
             wanted.slack = torch.finfo(model.dtype).eps / 2 * sizes["out"]
     return wanted
 
@@ -276,7 +305,8 @@ def _apply_oracle(name, keywords):
     def copy(tensor):
         return tensor.to("cpu", torch.float64 if tensor.is_floating_point() else None, copy=True)
 
-    return ORACLES[name](**defaults | map_tensors(copy, keywords), stored=floats[0])
+    dtypes = {"stored": floats[0]} | ({"cache_dtype": floats[1]} if "flash_attn" in name else {})
+    return ORACLES[name](**defaults | map_tensors(copy, keywords), **dtypes)
 
 
 def written(name, keywords, returned, wanted):
@@ -291,7 +321,10 @@ def written(name, keywords, returned, wanted):
 def assert_written(name, actual, wanted):
     for key, values in wanted.items():
         assert actual[key].shape == values.shape, key
-        if actual[key].is_floating_point():
+        if actual[key].is_floating_point() and actual[key].itemsize == 1:
+            got = actual[key].cpu().double()
+            torch.testing.assert_close(got, values, rtol=0, atol=0, equal_nan=True)
+        elif actual[key].is_floating_point():
             is_exact = name == "reshape_and_cache_flash"
             slack = wanted.slack if key == "out" else None
             assert_right("copy" if is_exact else name, actual[key], values, slack)

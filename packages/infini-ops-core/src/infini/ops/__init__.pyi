@@ -161,7 +161,7 @@ def flash_attn_varlen_func(
     k: Tensor,
     v: Tensor,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
+    cu_seqlens_k: Tensor | None,
     alibi_slopes: Tensor | None = None,
     block_table: Tensor | None = None,
     max_seqlen_q: int | Tensor = ...,
@@ -176,6 +176,11 @@ def flash_attn_varlen_func(
     out: Tensor | None = None,
     softmax_lse: Tensor | None = None,
     s_dmask: Tensor | None = None,
+    *,
+    sinks: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    seqused_k: Tensor | None = None,
     **controls: Unpack[_Controls],
 ) -> Any:
     """Computes attention over sequences that are packed end to end, or whose keys are paged."""
@@ -186,7 +191,7 @@ def flash_attn_varlen_func(
     k: Tensor,
     v: Tensor,
     cu_seqlens_q: Tensor,
-    cu_seqlens_k: Tensor,
+    cu_seqlens_k: Tensor | None,
     max_seqlen_q: int | Tensor,
     max_seqlen_k: int | Tensor,
     out: Tensor,
@@ -219,6 +224,11 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool | int = False,
     out: Tensor | None = None,
     softmax_lse: Tensor | None = None,
+    *,
+    sinks: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    tree_mask: Tensor | None = None,
     **controls: Unpack[_Controls],
 ) -> Any:
     """Computes attention over a dense or paged KV cache, after appending `k` and `v` to it."""
@@ -229,6 +239,19 @@ def flash_attn_with_kvcache(
 ) -> Any: ...
 
 class FlashAttnWithKvcache(OperatorClass): ...
+
+def merge_attn_states(
+    a: Tensor,
+    a_lse: Tensor,
+    b: Tensor,
+    b_lse: Tensor,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> tuple[Tensor, Tensor]:
+    """Computes attention over two sets of keys, and its log-sum-exp, from those over each."""
+
+class MergeAttnStates(OperatorClass): ...
 
 @overload
 def embedding(
@@ -299,6 +322,19 @@ def reshape_and_cache_flash(
     """Computes the caches with each row of `key` and `value` in its slot, in place."""
 
 class ReshapeAndCacheFlash(OperatorClass): ...
+
+def concat_and_cache_mla(
+    kv_c: Tensor,
+    k_pe: Tensor,
+    kv_cache: Tensor,
+    slot_mapping: Tensor,
+    kv_cache_dtype: str = "auto",
+    scale: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> None:
+    """Computes the cache with each token's latents, then its rotated key, in its slot, in place."""
+
+class ConcatAndCacheMla(OperatorClass): ...
 
 @overload
 def gemm(
@@ -758,6 +794,9 @@ def rotary_embedding(
     is_neox: bool | int,
     rope_dim_offset: int = 0,
     inverse: bool | int = False,
+    *,
+    mrope_section: Sequence[int] | None = None,
+    mrope_interleaved: bool | int = False,
     **controls: Unpack[_Controls],
 ) -> None:
     """Computes the rotation of each head of `query` and `key` by its position, in place."""
@@ -777,11 +816,62 @@ def top_k_top_p_sampling_from_logits(
     out: Tensor | None = None,
     *,
     temperature: Tensor | complex | None = 1,
+    min_p: Tensor | complex | None = None,
+    batch_invariant: bool | int = False,
     **controls: Unpack[_Controls],
 ) -> Tensor:
     """Computes a token for each row of `logits`, drawn from its `top_k` and `top_p` likeliest."""
 
 class TopKTopPSamplingFromLogits(OperatorClass): ...
+
+def top_k_top_p_probs_from_logits(
+    logits: Tensor,
+    top_k: Tensor | complex | None,
+    top_p: Tensor | complex | None,
+    filter_apply_order: str = "top_k_first",
+    out: Tensor | None = None,
+    *,
+    temperature: Tensor | complex | None = 1,
+    min_p: Tensor | complex | None = None,
+    **controls: Unpack[_Controls],
+) -> Tensor:
+    """Computes the probabilities that the sampler draws with, in at least fp32."""
+
+class TopKTopPProbsFromLogits(OperatorClass): ...
+
+def apply_penalties(
+    logits: Tensor,
+    prompt_tokens: Tensor,
+    output_tokens: Tensor,
+    presence: Tensor | complex = 0,
+    frequency: Tensor | complex = 0,
+    repetition: Tensor | complex = 1,
+    out: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> Tensor:
+    """Computes `logits`, lowered for the tokens that each row has seen."""
+
+class ApplyPenalties(OperatorClass): ...
+
+def compute_token_logprobs(
+    logits: Tensor, token_ids: Tensor, out: Tensor | None = None, **controls: Unpack[_Controls]
+) -> Tensor:
+    """Computes the log-softmax of each row of `logits` at its `token_ids`, in at least fp32."""
+
+class ComputeTokenLogprobs(OperatorClass): ...
+
+def chain_speculative_sampling(
+    draft_probs: Tensor,
+    draft_token_ids: Tensor,
+    target_probs: Tensor,
+    seed: Tensor | complex | None = None,
+    offset: Tensor | complex | None = None,
+    out: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> Tensor:
+    """Computes the drafted tokens that the target accepts, one of its own, and then -1."""
+
+class ChainSpeculativeSampling(OperatorClass): ...
 
 def softmax(
     input: Tensor,

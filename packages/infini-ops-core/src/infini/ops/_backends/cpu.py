@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import importlib.metadata
 import platform
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
+import infini.ops as ops
 from infini.ops.plugin import (
     Backend,
+    Call,
     Implementation,
     Library,
     Runtime,
@@ -21,6 +25,8 @@ from infini.ops.plugin import (
 )
 
 _BUILDS = ("portable", "avx2", "avx512")
+_SIGN = 1 << 63
+_SAMPLER = "top_k_top_p_sampling_from_logits"
 
 
 def usable_libraries() -> list[Path]:
@@ -53,6 +59,35 @@ class _CpuRuntime(Runtime):
         return TritonRuntime() if triton.interprets() else None
 
 
+def _with_seeds(compiled: Implementation) -> Implementation:
+    """The sampler's kernel takes a signed seed, and cannot reach torch's generator.
+
+    Any other is returned as it is.
+    """
+    if compiled.operator != _SAMPLER or (library := compiled.library) is None:
+        return compiled
+
+    def prepare(call: Call, variant: str) -> Any:
+        seed, names = call["seed"], call.declaration.positions
+        needs_torch = seed is None or call["check_nan"] or (isinstance(seed, int) and seed >= _SIGN)
+        if not needs_torch or call["logits"].dtype is torch.float64:
+            return library.prepare(call, 0, variant)
+
+        def run(*arguments: Any) -> None:
+            given = dict(zip(names, arguments, strict=True))
+            if given.pop("check_nan") and given["logits"].isnan().any():
+                raise ValueError("`logits` holds NaN")
+            if given["seed"] is None:  # As slot 8 draws it.
+                given["seed"] = torch.randint(-_SIGN, _SIGN - 1, (1,), device=call.device)
+            elif isinstance(given["seed"], int):
+                given["seed"] = (given["seed"] + _SIGN) % (2 * _SIGN) - _SIGN
+            getattr(ops, _SAMPLER)(**given, config=ops.Config(auto_select=False))
+
+        return run
+
+    return dataclasses.replace(compiled, library=None, prepare=prepare)
+
+
 @hookimpl
 def infini_ops_backend() -> Backend:
     return Backend(
@@ -67,4 +102,4 @@ def infini_ops_backend() -> Backend:
 
 @hookimpl
 def infini_ops_implementations() -> list[Implementation]:
-    return Library(str(usable_libraries()[-1])).implementations("vector")
+    return [*map(_with_seeds, Library(str(usable_libraries()[-1])).implementations("vector"))]

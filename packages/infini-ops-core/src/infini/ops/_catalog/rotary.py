@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from infini.ops._catalog.common.requirements import (
     require_one_float_dtype,
     require_shape,
 )
+from infini.ops._catalog.common.shorthand import added
 from infini.ops._errors import ArgumentValueError
 from infini.ops.declare import (
     Accuracy,
@@ -35,6 +36,8 @@ from infini.ops.declare import (
 from infini.ops.declare._dtypes import widen
 from infini.ops.declare._sizes import bucket, stored_bytes
 
+_AXES = 3
+
 
 def _infer_rotary(
     positions: Tensor,
@@ -45,8 +48,13 @@ def _infer_rotary(
     is_neox: bool,
     rope_dim_offset: int,
     inverse: bool,
+    mrope_section: Sequence[int] | None,
+    mrope_interleaved: bool,
 ) -> tuple[Result, ...]:
-    require_indices("positions", positions, *(["B", "S"] if positions.dim() > 1 else ["T"]))
+    axes = [] if mrope_section is None else [_AXES]
+    is_batched = positions.dim() > len(axes) + 1
+    require_indices("positions", positions, *axes, *(["B", "S"] if is_batched else ["T"]))
+    tokens = positions.shape[len(axes) :]
     require_one_float_dtype(query=query, key=key)
     require_floating("cos_sin_cache", cos_sin_cache)
     require_shape("cos_sin_cache", cos_sin_cache, "positions", "rot_dim")
@@ -56,11 +64,22 @@ def _infer_rotary(
             f"the width of `cos_sin_cache`, {width}, must be even and fit in `head_size` "
             f"{head_size} from `rope_dim_offset` {rope_dim_offset}"
         )
+    if mrope_section is not None:
+        if (
+            len(mrope_section) != _AXES
+            or min(mrope_section) < 0
+            or sum(mrope_section) != width // 2
+        ):
+            raise ArgumentValueError(
+                f"`mrope_section` must be 3 sizes that sum to {width // 2}, not {mrope_section}"
+            )
+    elif mrope_interleaved:
+        raise ArgumentValueError("`mrope_interleaved` needs `mrope_section`")
     for name, tensor in (("query", query), ("key", key)):
-        if tensor is not None and tensor.dim() > positions.dim() + 1:
-            require_shape(name, tensor, *positions.shape, "heads", head_size)
+        if tensor is not None and tensor.dim() > len(tokens) + 1:
+            require_shape(name, tensor, *tokens, "heads", head_size)
         elif tensor is not None:
-            require_shape(name, tensor, *positions.shape, "heads * head_size")
+            require_shape(name, tensor, *tokens, "heads * head_size")
             if tensor.shape[-1] % head_size:
                 raise ArgumentValueError(
                     f"`head_size` {head_size} does not divide the width of `{name}`, "
@@ -81,6 +100,16 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, offset: i
     return turned
 
 
+def _by_axis(angles: Tensor, section: Sequence[int], is_interleaved: bool) -> Tensor:
+    """Each frequency from the axis that it follows, out of `[3, ..., rot_dim]`."""
+    pair = torch.arange(angles.shape[-1], device=angles.device) % max(sum(section), 1)
+    if is_interleaved:
+        second, third = ((pair % 3 == axis) & (pair < 3 * section[axis]) for axis in (1, 2))
+    else:
+        second, third = pair >= section[0], pair >= section[0] + section[1]
+    return torch.where(third, angles[2], torch.where(second, angles[1], angles[0]))
+
+
 def _rotary_reference(
     positions: Tensor,
     query: Tensor,
@@ -90,8 +119,13 @@ def _rotary_reference(
     is_neox: bool,
     rope_dim_offset: int,
     inverse: bool,
+    mrope_section: Sequence[int] | None,
+    mrope_interleaved: bool,
 ) -> tuple[Tensor, ...]:
     angles, is_valid = take_rows(cos_sin_cache, positions, "positions")
+    if mrope_section is not None:
+        angles, positions = _by_axis(angles, mrope_section, mrope_interleaved), positions[0]
+        is_valid = None if is_valid is None else is_valid.all(0)
     cos, sin = widen(angles).tensor_split(2, -1)
     results = []
     for tensor in (query,) if key is None else (query, key):
@@ -102,7 +136,8 @@ def _rotary_reference(
     return tuple(results)
 
 
-def _rotary_sizes(positions: Tensor, query: Tensor, key: Any, cache: Tensor, *_: Any) -> Any:
+def _rotary_sizes(positions: Tensor, query: Tensor, key: Any, cache: Tensor, *rest: Any) -> Any:
+    positions = positions if rest[-2] is None else positions[0]
     widths = [0 if t is None else t.shape[positions.dim() :].numel() for t in (query, key)]
     return {
         "tokens": bucket(positions.numel()),
@@ -144,11 +179,21 @@ def _rotary_samples(make: Make) -> Iterator[dict[str, Any]]:
             "rope_dim_offset": 4,
             "inverse": True,
         }
+        yield {
+            "positions": integers(make, [[5, 0, 9, 1], [2, 0, 3, 8], [7, 4, 9, 6]]),
+            "query": make(4, 3, 128),
+            "key": make(4, 128),
+            "cos_sin_cache": make(10, 128),
+            "head_size": 128,
+            "is_neox": is_neox,
+            "mrope_section": [24, 20, 20],
+            "mrope_interleaved": is_neox,
+        }
 
 
 def _eager(call: Call) -> Run | None:
-    positions, query, key, cache, head_size, is_neox, offset, inverse = call.arguments
-    if not is_neox or offset or inverse:
+    positions, query, key, cache, head_size, is_neox, offset, inverse, section, _ = call.arguments
+    if not is_neox or offset or inverse or section:
         return None
 
     def run(*_: Any) -> None:
@@ -180,6 +225,8 @@ DECLARATIONS = (
             Parameter("is_neox", Kind.FLAG),
             Parameter("rope_dim_offset", Kind.INTEGER, 0),
             Parameter("inverse", Kind.FLAG, False),
+            added("mrope_section", Kind.INTEGERS),
+            added("mrope_interleaved", Kind.FLAG, False),
         ),
         infer=_infer_rotary,
         reference=_rotary_reference,
@@ -190,7 +237,10 @@ DECLARATIONS = (
         details=(
             "It is vLLM's. `positions` is `[T]` or `[B, S]`. `query` and `key` end in "
             "`heads * head_size` or `heads, head_size`, and `key` may be `None`. A cache row is "
-            "cosines then sines, in any float dtype. `inverse` negates the sines."
+            "cosines then sines, in any float dtype. `inverse` negates the sines. With "
+            "`mrope_section`, `positions` begins with 3 axes, and each frequency follows one: by "
+            "consecutive sections, or if interleaved `i % 3` while `i < 3 * mrope_section[i % 3]`, "
+            "and else the first."
         ),
         work=_work,
         eager=_eager,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -279,13 +279,15 @@ class Declaration(_Settled):
     # Its reference is differentiable, and is run again in the backward pass of another slot.
     differentiates_reference: bool = False
     autocast: Autocast | None = None
+    # By schema version: what of a call was refused before it, such as a dtype, or `None`.
+    allowances: Mapping[int, Callable[..., str | None]] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"<declaration {self.usage}>"
 
     @cached_property
     def schema_version(self) -> int:
-        return max(max(p.since, p.nullable_since) for p in self.parameters)
+        return max(*(max(p.since, p.nullable_since) for p in self.parameters), 1, *self.allowances)
 
     @cached_property
     def torch_name(self) -> str:
@@ -342,15 +344,20 @@ class Declaration(_Settled):
 
     def why_newer(self, arguments: Sequence[Any], schema_version: int) -> str | None:
         """What of the call an implementation for that version does not know."""
-        for parameter, value in zip(self.canonical, arguments, strict=True):
-            if parameter.since > schema_version and not parameter.has_default(value):
-                addition = f"`{parameter.name}` came with {parameter.since}"
-            elif value is None and parameter.nullable_since > schema_version:
-                addition = f"`{parameter.name}=None` came with {parameter.nullable_since}"
-            else:
-                continue
-            return f"it was written for schema version {schema_version}, and {addition}"
+        for version, addition in self._additions(arguments):
+            if addition and version > schema_version:
+                written = f"it was written for schema version {schema_version}"
+                return f"{written}, and {addition} came with {version}"
         return None
+
+    def _additions(self, arguments: Sequence[Any]) -> Iterator[tuple[int, str | None]]:
+        for parameter, value in zip(self.canonical, arguments, strict=True):
+            if parameter.since > 1 and not parameter.has_default(value):
+                yield parameter.since, f"`{parameter.name}`"
+            if parameter.nullable_since > 1 and value is None:
+                yield parameter.nullable_since, f"`{parameter.name}=None`"
+        for version, allowance in self.allowances.items():
+            yield version, allowance(*arguments)
 
     def outputs(self, values: Sequence[Any]) -> list[int]:
         return [i for i in self.written(values) if self.parameters[i].kind is Kind.OUTPUT]

@@ -1,5 +1,5 @@
-"""Attention: torch's dense form, and FlashAttention's two."""
+"""Attention: torch's dense form, and FlashAttention's two, and the merging of results."""
 
-from infini.ops._catalog.attention import decode, dense, prefill
+from infini.ops._catalog.attention import decode, dense, merge, prefill
 
-DECLARATIONS = (dense.DECLARATION, prefill.DECLARATION, decode.DECLARATION)
+DECLARATIONS = (dense.DECLARATION, prefill.DECLARATION, decode.DECLARATION, merge.DECLARATION)

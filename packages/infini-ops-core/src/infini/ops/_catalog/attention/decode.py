@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from infini.ops import _torch_probes
-from infini.ops._catalog.attention import measures, ragged
+from infini.ops._catalog.attention import measures, options, ragged
 from infini.ops._catalog.common import indexing
 from infini.ops._catalog.common.requirements import (
     require_floating,
@@ -17,7 +17,8 @@ from infini.ops._catalog.common.requirements import (
     require_one_float_dtype,
     require_shape,
 )
-from infini.ops._catalog.common.shorthand import always
+from infini.ops._catalog.common.shorthand import added, always
+from infini.ops._catalog.kv_cache import quantized
 from infini.ops._catalog.rotary import rotate
 from infini.ops._errors import ArgumentTypeError, ArgumentValueError
 from infini.ops.declare import (
@@ -34,7 +35,7 @@ from infini.ops.declare import (
     output,
 )
 from infini.ops.declare._declaration import named
-from infini.ops.declare._dtypes import widen_factor
+from infini.ops.declare._dtypes import FP8, widen_factor
 from infini.ops.declare._sizes import bucket
 
 
@@ -49,15 +50,14 @@ _PARAMETERS = (
     *_optional("k", "v", "rotary_cos", "rotary_sin"),
     Parameter("cache_seqlens", Kind.OPERAND, None),
     *_optional("cache_batch_idx", "cache_leftpad", "block_table", "alibi_slopes"),
-    ragged.SCALE,
-    ragged.CAUSAL,
-    ragged.WINDOW,
-    ragged.SOFTCAP,
+    *options.SCORING,
     Parameter("rotary_interleaved", Kind.FLAG, True),
     Parameter("num_splits", Kind.INTEGER, 0),
     Parameter("return_softmax_lse", Kind.FLAG, False),
     output(),
     output("softmax_lse", only_with="return_softmax_lse"),
+    *options.SINKS_AND_SCALES,
+    added("tree_mask"),
 )
 # The first of each needs the second.
 _NEEDS = (
@@ -89,14 +89,14 @@ def _infer(*values: Any) -> tuple[Result, ...]:
     for name, needed in _NEEDS:
         if getattr(a, name) is not None and getattr(a, needed) is None:
             raise ArgumentValueError(f"`{name}` needs `{needed}`")
-    require_one_float_dtype(q=a.q, k_cache=a.k_cache, v_cache=a.v_cache, k=a.k, v=a.v)
+    require_one_float_dtype(q=a.q, k=a.k, v=a.v)
     require_shape("q", a.q, "B", "S", "heads", "D")
     batch, queries, heads, depth = a.q.shape
     require_shape("k_cache", a.k_cache, "B or blocks", "length", "kv_heads", depth)
-    require_shape("v_cache", a.v_cache, *a.k_cache.shape)
+    options.check_keys(a.q, k_cache=a.k_cache, v_cache=a.v_cache)
     if a.k is not None:
         require_shape("k", a.k, batch, "new", *a.k_cache.shape[2:])
-        require_shape("v", a.v, *a.k.shape)
+        require_shape("v", a.v, *a.k.shape[:3], a.v_cache.shape[3])
     if a.rotary_cos is not None:
         require_floating("rotary_cos", a.rotary_cos)
         require_floating("rotary_sin", a.rotary_sin)
@@ -107,8 +107,13 @@ def _infer(*values: Any) -> tuple[Result, ...]:
     if a.num_splits < 0:
         raise ArgumentValueError(f"`num_splits` must be 0 or positive, not {a.num_splits}")
     _check_sequences(a, batch)
-    ragged.check_scoring(a, batch, a.k_cache.shape[2])
-    out = Result(a.q.shape, a.q.dtype)
+    options.check_scoring(a, batch, a.k_cache.shape[2])
+    if a.tree_mask is not None:
+        if a.tree_mask.dtype is not torch.bool:
+            raise ArgumentTypeError(f"`tree_mask` must be bool, not {a.tree_mask.dtype}")
+        leading = [batch] if a.tree_mask.dim() > 2 else []
+        require_shape("tree_mask", a.tree_mask, *leading, queries, queries)
+    out = Result((batch, queries, heads, a.v_cache.shape[3]), a.q.dtype)
     return (out, Result((batch, heads, queries), torch.float32)) if a.return_softmax_lse else (out,)
 
 
@@ -142,7 +147,10 @@ def _append(a: Any, pages: ragged.Pages, lengths: Tensor) -> None:
     k = a.k if a.rotary_cos is None else _rotated(a, a.k, positions).to(a.k.dtype)
     place = pages.locate(slice(None), positions, torch.ones_like(positions, dtype=torch.bool))
     blocks, offsets, found = (part.flatten() for part in place)
-    for cache, rows in ((pages.keys, k), (pages.values, a.v)):
+    for cache, rows, descale in ((pages.keys, k, a.k_descale), (pages.values, a.v, a.v_descale)):
+        if cache.dtype in FP8:
+            scale = 1 if descale is None else torch.atleast_2d(descale)[:, None, :, None].float()
+            rows, cache = quantized(rows, scale, cache.dtype), cache.view(torch.uint8)
         indexing.put_rows(cache, blocks, offsets, rows.flatten(0, 1), found)
 
 
@@ -170,7 +178,7 @@ def append_and_attend(*values: Any) -> tuple[Tensor, ...]:
     out, lse = ragged.attend(
         a, q.flatten(0, 1), order * queries, q_lengths, pages, k_lengths, bounds
     )
-    out, lse = out.reshape(q.shape), lse.reshape(batch, queries, heads).mT
+    out, lse = out.unflatten(0, (batch, queries)), lse.reshape(batch, queries, heads).mT
     return (out, lse) if a.return_softmax_lse else (out,)
 
 
@@ -191,8 +199,7 @@ def _sizes(*values: Any) -> dict[str, object]:
         "batch": bucket(len(a.q)),
         "queries": bucket(a.q.shape[1]),
         "keys": bucket(_capacity(a)),
-        "heads": f"{a.q.shape[2]}/{a.k_cache.shape[2]}",
-        "d": a.q.shape[3],
+        **options.head_sizes(*values[:3]),
     } | ({} if a.block_table is None else {"block": a.k_cache.shape[1]})
 
 
@@ -213,7 +220,7 @@ def _valid_values(generator: torch.Generator, *values: Any) -> dict[str, Any]:
     """Lengths from half of what the caches hold to all of it, whatever the caller's are."""
     a = named(_PARAMETERS, values)
     batch, room = len(a.q), _capacity(a)
-    valid: dict[str, Any] = {"alibi_slopes": 0.01}
+    valid: dict[str, Any] = dict(options.VALID_VALUES)
     if a.block_table is not None:
         valid["block_table"], room = ragged.distinct_blocks(generator, a.block_table, a.k_cache)
     room -= 0 if a.k is None else a.k.shape[1]
@@ -263,12 +270,30 @@ def _samples(make: Make) -> Iterator[dict[str, Any]]:
         "softmax_scale": 0.2,
         "softcap": 3.0,
     }
+    yield operands(5, (3, 70, 2, 64), 5) | {
+        "cache_seqlens": integers(0, 65, 30),
+        "tree_mask": make(3, 5, 5) > 0,
+        "sinks": make(4),
+        "return_softmax_lse": True,
+    }
+    latents = make(4, 16, 1, 576)
+    yield operands(1, (4, 16, 1, 576)) | {
+        "k_cache": latents,
+        "v_cache": latents[..., :512],
+        "cache_seqlens": integers(0, 1, 17),
+        "block_table": integers([-1, 99], [2, -1], [3, 0]),
+    }
+    for dtype, new in zip(FP8, (0, 1), strict=True):
+        caches = {name: make(3, 20, 2, 64, dtype=dtype) for name in ("k_cache", "v_cache")}
+        scales = {"k_descale": make(3, 2).float().abs(), "v_descale": make(1).float().abs()}
+        yield operands(1, (3, 20, 2, 64), new) | caches | scales | {"cache_seqlens": 19}
 
 
 def _direct(*arguments: Any) -> None:
     with _torch_probes.without_autocast():
         results = append_and_attend(*arguments)
-    for tensor, result in zip(arguments[-2:], results, strict=False):
+    a = named(_PARAMETERS, arguments)
+    for tensor, result in zip((a.out, a.softmax_lse), results, strict=False):
         tensor.copy_(result)
 
 
@@ -321,4 +346,5 @@ DECLARATION = Declaration(
     substitutes=_substitutes,
     valid_values=_valid_values,
     pages=_used_pages,
+    allowances=options.ALLOWANCES,
 )

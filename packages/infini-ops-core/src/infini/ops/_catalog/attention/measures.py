@@ -24,14 +24,14 @@ def seen_by(queries: int, keys: int, shift: int, left: int, right: int) -> tuple
 
 
 def flash_work(call: Call, lengths: Iterable[tuple[int, int]]) -> Work:
-    q, k = call.arguments[:2]
+    q, k, v = call.arguments[:3]
     left, right = (NO_WINDOW if size < 0 else min(size, NO_WINDOW) for size in call["window_size"])
     seen = [seen_by(n, keys, keys - n, left, 0 if call["causal"] else right) for n, keys in lengths]
     pairs, keys = sum(pairs for pairs, _ in seen), sum(keys for _, keys in seen)
-    key_bytes = k.shape[-2:].numel() * k.element_size()
-    return Work(
-        4 * pairs * q.shape[-2:].numel(), stored_bytes(q, call["out"]) + 2 * keys * key_bytes
-    )
+    both = k.shape[-1] + v.shape[-1]
+    read = k.shape[-1] if v.data_ptr() == k.data_ptr() else both
+    key_bytes = k.shape[-2] * read * k.element_size()
+    return Work(2 * pairs * q.shape[-2] * both, stored_bytes(q, call["out"]) + keys * key_bytes)
 
 
 def eager_attention(
@@ -51,6 +51,7 @@ def eager_flash(call: Call, q: Any, k: Any, v: Any) -> Run | None:
     """Of `[B, S, heads, D]`. Torch aligns a causal mask top-left."""
     is_causal = call["causal"] and q.shape[1] > 1
     is_plain = call["alibi_slopes"] is None and not call["softcap"] and max(call["window_size"]) < 0
+    is_plain &= call.declaration.why_newer(call.arguments, 1) is None
     if not is_plain or (is_causal and q.shape[1] != k.shape[1]):
         return None
     q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))

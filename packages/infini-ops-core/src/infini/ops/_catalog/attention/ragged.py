@@ -14,29 +14,10 @@ import torch
 from torch import Tensor
 
 from infini.ops._catalog.common import indexing
-from infini.ops._catalog.common.requirements import require_floating, require_real, require_shape
-from infini.ops._errors import ArgumentValueError
-from infini.ops.declare import Kind, Parameter
+from infini.ops.declare._dtypes import FP8
 
 MAX_SCORES = 1 << 25  # Held at once.
 _MAX_WINDOW = 1 << 31
-
-SCALE = Parameter("softmax_scale", Kind.NUMBER, None, trials=(0.1, 0.03))
-CAUSAL = Parameter("causal", Kind.FLAG, False)
-WINDOW = Parameter("window_size", Kind.PAIR, (-1, -1), none_is_default=True)
-SOFTCAP = Parameter("softcap", Kind.SETTING, 0, none_is_default=True)
-
-
-def check_scoring(arguments: Any, batch: int, kv_heads: int) -> None:
-    heads, slopes = arguments.q.shape[-2], arguments.alibi_slopes
-    if kv_heads == 0 or heads % kv_heads:
-        raise ArgumentValueError(f"the {kv_heads} heads of the keys must divide the {heads} of `q`")
-    require_real(softmax_scale=arguments.softmax_scale)
-    if not 0 <= arguments.softcap < math.inf:
-        raise ArgumentValueError(f"`softcap` must be 0 or positive, not {arguments.softcap}")
-    if slopes is not None:
-        require_floating("alibi_slopes", slopes)
-        require_shape("alibi_slopes", slopes, *([batch] if slopes.dim() > 1 else []), heads)
 
 
 class Pages(NamedTuple):
@@ -66,6 +47,14 @@ class Pages(NamedTuple):
         indexing.require(found | ~used, self.problem)
         return blocks * found, offsets, found
 
+    def read(
+        self, arguments: Any, rows: slice, column: Tensor, used: Tensor, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Those keys and values of those sequences, and which are used and exist."""
+        blocks, offsets, found = self.locate(rows, self.starts[rows, None] + column, used)
+        k = _gathered(self.keys, (blocks, offsets), arguments.k_descale, rows, dtype)
+        return k, _gathered(self.values, (blocks, offsets), arguments.v_descale, rows, dtype), found
+
 
 def softmax_or_zeros(scores: Tensor) -> Tensor:
     """Zeros for a row that sees no key."""
@@ -75,13 +64,13 @@ def softmax_or_zeros(scores: Tensor) -> Tensor:
     return scores.softmax(-1).masked_fill_(blind, 0)
 
 
-def _window(arguments: Any) -> tuple[int, int]:
+def window(arguments: Any) -> tuple[int, int]:
     left, right = (_MAX_WINDOW if n < 0 else min(n, _MAX_WINDOW) for n in arguments.window_size)
     return left, 0 if arguments.causal else right
 
 
 def _used_keys(arguments: Any, column: Tensor, q_length: Tensor | int, k_length: Tensor) -> Tensor:
-    return (column < k_length) & (column >= k_length - q_length - _window(arguments)[0])
+    return (column < k_length) & (column >= k_length - q_length - window(arguments)[0])
 
 
 def require_keys(arguments: Any, pages: Pages, queries: int, k_lengths: Tensor) -> None:
@@ -105,6 +94,24 @@ def _groups(
             yield slice(row, row + step), queries, keys
 
 
+def _gathered(cache: Tensor, place: Any, descale: Any, rows: slice, dtype: torch.dtype) -> Tensor:
+    """`[B, keys, kv_heads, D]`"""
+    if cache.dtype not in FP8:
+        return cache[place].to(dtype)
+    stored = cache.view(torch.uint8)[place].view(cache.dtype).to(dtype)
+    if descale is None:
+        return stored
+    scales: Tensor = torch.atleast_2d(descale).to(dtype)
+    return stored * (scales[rows] if len(scales) > 1 else scales)[:, None, :, None]
+
+
+def _in_tree(tree: Tensor, rows: slice, index: Tensor, nodes: Tensor) -> Tensor:
+    """`nodes` is each key's place among the queries, and is negative for those before them."""
+    tree = (tree[rows] if tree.dim() > 2 else tree.expand(len(nodes), -1, -1))[:, index]
+    nodes = nodes[:, None].expand(-1, len(index), -1)
+    return (nodes < 0) | tree.gather(2, nodes.clamp(0, tree.shape[2] - 1))
+
+
 def attend(
     arguments: Any,
     q: Tensor,
@@ -118,10 +125,11 @@ def attend(
 
     `bounds` are at least the longest `q_lengths` and `k_lengths`.
     """
-    (tokens, heads, depth), device, kv_heads = q.shape, q.device, pages.keys.shape[2]
+    (tokens, heads, depth), device = q.shape, q.device
+    (kv_heads, width), tree = pages.values.shape[2:], getattr(arguments, "tree_mask", None)
     # The extra row takes the padding.
-    out, lse = q.new_zeros(tokens + 1, heads, depth), q.new_full((tokens + 1, heads), math.inf)
-    left, right = _window(arguments)
+    out, lse = q.new_zeros(tokens + 1, heads, width), q.new_full((tokens + 1, heads), -math.inf)
+    left, right = window(arguments)
     bounds = min(bounds[0], tokens), min(bounds[1], pages.capacity)
     for rows, queries, keys in _groups(q_lengths, k_lengths, *bounds, kv_heads * depth):
         if queries <= 0 or keys <= 0 or heads == 0:
@@ -129,9 +137,8 @@ def attend(
         q_length, k_length = q_lengths[rows, None], k_lengths[rows, None]
         column = torch.arange(keys, device=device)
         used = _used_keys(arguments, column, q_length, k_length)
-        blocks, offsets, used = pages.locate(rows, pages.starts[rows, None] + column, used)
-        k = pages.keys[blocks, offsets].to(q.dtype).permute(0, 2, 3, 1)
-        v = pages.values[blocks, offsets].to(q.dtype).masked_fill_(~used[..., None, None], 0)
+        k, v, used = pages.read(arguments, rows, column, used, q.dtype)
+        k, v = k.permute(0, 2, 3, 1), v.masked_fill_(~used[..., None, None], 0)
         step = max(1, MAX_SCORES // max(1, len(used) * heads * keys))
         for start in range(0, queries, step):
             index = torch.arange(start, min(start + step, queries), device=device)
@@ -139,12 +146,18 @@ def attend(
             token = token.where((index < q_length) & (token >= 0) & (token < tokens), tokens)
             ahead = column - (index + k_length - q_length)[..., None]
             seen = used[:, None] & (ahead >= -left) & (ahead <= right)
+            if tree is not None:
+                seen &= _in_tree(tree, rows, index, column - (k_length - q_length))
             scores = _scores(arguments, q[token.clamp(max=tokens - 1)], k, ahead, rows)
             scores.masked_fill_(~seen[:, None], -math.inf)
             weights = softmax_or_zeros(scores).reshape(len(used), kv_heads, -1, keys)
-            mixed = (weights @ v.transpose(1, 2)).reshape(*scores.shape[:3], depth)
+            mixed = (weights @ v.transpose(1, 2)).reshape(*scores.shape[:3], width)
             out[token], lse[token] = mixed.transpose(1, 2), scores.logsumexp(-1).mT
-    return out[:-1], lse[:-1].masked_fill(lse[:-1] == -math.inf, math.inf)
+    out, lse = out[:-1], lse[:-1]
+    if arguments.sinks is not None:
+        total = lse.logaddexp(arguments.sinks.to(lse.dtype))
+        out, lse = out * (lse - total).exp().where(lse != -math.inf, 0)[..., None], total
+    return out, lse.masked_fill(lse == -math.inf, math.inf)
 
 
 def _scores(arguments: Any, q: Tensor, k: Tensor, ahead: Tensor, rows: slice) -> Tensor:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from infini.ops.declare import Call, Gradient, Run
+from infini.ops.declare import Call, Gradient, Kind, Parameter, Run
 
 PASSED_ON = Gradient(lambda grad, *_: grad)
 
@@ -15,6 +15,11 @@ PASSED_ON = Gradient(lambda grad, *_: grad)
 def always(run: Run) -> Callable[[Call], Run]:
     """For a `direct` or an `eager` that takes every call."""
     return lambda call: run
+
+
+def added(name: str, kind: Kind = Kind.TENSOR, default: Any = None, **fields: Any) -> Parameter:
+    """A keyword of schema version 2."""
+    return Parameter(name, kind, default, since=2, keyword_only=True, **fields)
 
 
 class Scale(NamedTuple):

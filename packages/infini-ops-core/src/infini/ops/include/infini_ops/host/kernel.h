@@ -123,6 +123,13 @@ const void* Symbol(Function* function) {
   return reinterpret_cast<const void*>(function);
 }
 
+// None if the operator, or the kernel's version of it, lacks that parameter.
+inline const InfiniOpsValue& ValueAt(const InfiniOpsCall& call, int position) {
+  static constexpr InfiniOpsValue kNone{};
+  return position == kAbsent || position >= call.count ? kNone
+                                                       : call.values[position];
+}
+
 inline bool IsNone(const InfiniOpsValue& value) {
   return value.kind == INFINI_OPS_VALUE_NONE;
 }
