@@ -104,7 +104,12 @@ def _sampling_rows(dtype: torch.dtype) -> Iterator[Row]:
     for label, theirs, limits, heat in (
         ("top-k 50 and top-p 0.9, over `topk`", top_k, (50, 0.9), 1),
         ("top-p 0.9, over `sort`", top_p, (0, 0.9), 1),
-        ("no limit, over `multinomial`", lambda: logits.float().softmax(1).multinomial(1), (0, 1), 1),
+        (
+            "no limit, over `multinomial`",
+            lambda: logits.float().softmax(1).multinomial(1),
+            (0, 1),
+            1,
+        ),
         ("greedy, over `argmax`", lambda: logits.argmax(1), (0, 1), 0),
     ):
         ours = functools.partial(ops.top_k_top_p_sampling_from_logits, temperature=heat)

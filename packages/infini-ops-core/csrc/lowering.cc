@@ -12,13 +12,19 @@ const char* PointerType(InfiniOpsDtype dtype) {
   static constexpr struct {
     uint8_t code, bits;
     const char* name;
-  } kTypes[] = {
-      {INFINI_OPS_BFLOAT, 16, "*bf16"}, {INFINI_OPS_FLOAT, 16, "*fp16"},
-      {INFINI_OPS_FLOAT, 32, "*fp32"},  {INFINI_OPS_FLOAT, 64, "*fp64"},
-      {INFINI_OPS_BOOL, 8, "*u1"},      {INFINI_OPS_UINT, 8, "*u8"},
-      {INFINI_OPS_INT, 8, "*i8"},       {INFINI_OPS_INT, 16, "*i16"},
-      {INFINI_OPS_INT, 32, "*i32"},     {INFINI_OPS_INT, 64, "*i64"},
-      {INFINI_OPS_UINT, 32, "*u32"}};
+  } kTypes[] = {{INFINI_OPS_BFLOAT, 16, "*bf16"},
+                {INFINI_OPS_FLOAT, 16, "*fp16"},
+                {INFINI_OPS_FLOAT, 32, "*fp32"},
+                {INFINI_OPS_FLOAT, 64, "*fp64"},
+                {INFINI_OPS_FLOAT8_E4M3FN, 8, "*fp8e4nv"},
+                {INFINI_OPS_FLOAT8_E5M2, 8, "*fp8e5"},
+                {INFINI_OPS_BOOL, 8, "*u1"},
+                {INFINI_OPS_UINT, 8, "*u8"},
+                {INFINI_OPS_INT, 8, "*i8"},
+                {INFINI_OPS_INT, 16, "*i16"},
+                {INFINI_OPS_INT, 32, "*i32"},
+                {INFINI_OPS_INT, 64, "*i64"},
+                {INFINI_OPS_UINT, 32, "*u32"}};
   for (const auto& type : kTypes) {
     if (type.code == dtype.code && type.bits == dtype.bits) return type.name;
   }

@@ -44,7 +44,7 @@ def with_later_options(keywords, target, rng, widths):
     names = ("k", "v") if "max_seqlen_q" in keywords else ("k_cache", "v_cache")
     (k, v), q = map(keywords.get, names), keywords["q"]
     batch = len(q) if q.dim() == 4 else len(keywords["cu_seqlens_q"]) - 1
-    given = {name: None for name in ("sinks", "k_descale", "v_descale")}
+    given = dict.fromkeys(("sinks", "k_descale", "v_descale"))
     if rng.random() < 0.5:
         given["sinks"] = 2 * target.randn(q.shape[-2], dtype=rng.choice([q.dtype, torch.float32]))
     for name in ("k_descale", "v_descale"):

@@ -60,6 +60,34 @@ def test_each_transformer_operator_compiles(offline, name):
 
 
 @pytest.mark.parametrize(
+    "name",
+    [
+        "flash_attn_varlen_func",
+        "flash_attn_with_kvcache",
+        "rotary_embedding",
+        "concat_and_cache_mla",
+    ],
+)
+def test_the_later_options_compile(offline, name):
+    for keywords in [*DECLARATIONS[name].samples(empty)][-4 if "cache" in name else -2 :]:
+        JIT.call(name, **keywords)
+    assert_parameters_agree(offline)
+
+
+def test_one_long_sequence_is_split(offline):
+    cache = empty(1, 32768, 8, 128)
+    JIT.call("flash_attn_with_kvcache", empty(1, 1, 32, 128), cache, cache)
+    assert [kernel.name for kernel in offline.compiled] == ["attention", "join"]
+    assert (
+        ops.explain(
+            ops.flash_attn_with_kvcache, empty(1, 1, 32, 128), cache, cache, config=pinned(10)
+        ).note
+        == ""
+    )
+    assert_parameters_agree(offline)
+
+
+@pytest.mark.parametrize(
     ("name", "shapes", "instruction"),
     [
         ("add", [(7, 4099), (7, 4099)], "ld.global.v4"),

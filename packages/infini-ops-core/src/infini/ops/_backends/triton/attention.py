@@ -1,285 +1,26 @@
-"""Attention over packed, dense or paged keys.
-
-A program takes a tile of rows, each a query and one of the heads that share its keys. Strides run
-from the last dimension of `[batch or blocks, tokens, heads, depth]`.
-"""
+"""The launches of both FlashAttention forms."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from infini.ops._backends.triton import planning
-from infini.ops._backends.triton.common import LOWEST, store, widen
-from infini.ops._backends.triton.deferred import INTERPRETED, constexpr, jit
+from infini.ops._backends.triton import merge, planning
+from infini.ops._backends.triton.attention_kernel import attention
 from infini.ops.declare import bucket
 from infini.ops.plugin import Call
-from infini.ops.plugin.triton import Launch, Options, Specialized
+from infini.ops.plugin.triton import Launch, Launches, Options, Specialized
 
-if TYPE_CHECKING:
-    import triton.language as tl
-
-_LOG2_E = constexpr(1.4426950408889634)
-# Lengths are clamped to this, so that positions fit 32 bits.
-_MAX_LENGTH = constexpr(1 << 28)
-_MAX_DEPTH = 256
+_MAX_DEPTH, _MAX_LATENTS, _MAX_TAIL = 256, 512, 64
 # `cache_seqlens` as a number reaches the kernel in fp32.
 _MAX_SIZE = 1 << 24
 _NO_WINDOW = 1 << 29
 _FEW_ROWS = 16
+# Keys are split until there are about this many programs, which fill a large GPU.
+_PROGRAMS, _MAX_SPLITS, _KEYS_WORTH_A_SPLIT = 256, 128, 256
 _RARE_OPTIONS = ("rotary_cos", "cache_leftpad")
-
-
-@jit
-def _clamp(value: tl.tensor, least: tl.tensor, most: tl.tensor) -> tl.tensor:
-    return tl.maximum(tl.minimum(value.to(tl.int64), most), least).to(tl.int32)
-
-
-@jit
-def _heads(
-    base: tl.tensor,
-    strides: tl.tuple,
-    batch: tl.tensor,
-    token: tl.tensor,
-    head: tl.tensor,
-    dim: tl.tensor,
-) -> tl.tensor:
-    rows = batch.to(tl.int64) * strides[3] + token.to(tl.int64) * strides[2]
-    rows += head.to(tl.int64) * strides[1]
-    return base + rows[:, None] + dim[None, :] * strides[0]
-
-
-@jit
-def _run_start(
-    offsets: tl.tensor, step: tl.tensor, run: tl.tensor, batch: tl.tensor, queries: tl.tensor
-) -> tl.tensor:
-    """Packed queries are runs: those before the first sequence, each sequence, and the rest."""
-    start = tl.load(offsets + (run - 1) * step, (run > 0) & (run <= batch + 1), 0)
-    return _clamp(tl.where(run > batch + 1, queries, start), 0, queries)
-
-
-@jit
-def _locate(
-    position: tl.tensor,
-    wanted: tl.tensor,
-    sequence: tl.tensor,
-    table: tl.tensor,
-    table_strides: tl.tuple,
-    blocks: tl.tensor,
-    capacity: tl.tensor,
-    PAGE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The block and token of each position, and which exist. With no `PAGE`, there is one block."""
-    found = wanted & (position >= 0) & (position < capacity)
-    block, token = sequence + 0 * position, position
-    if table is not None:
-        entries = table + block * table_strides[1]
-        if PAGE is not None:
-            entries += position // PAGE * table_strides[0]
-            token = position % PAGE
-        entry = tl.load(entries, found, -1)
-        found &= (entry >= 0) & (entry < blocks)
-        block = entry.to(tl.int32)
-    return block, token, found
-
-
-@jit
-def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    if INTERPRETED:
-        a, b = widen(a), widen(b)
-    return tl.dot(
-        a.to(b.dtype), b, total, input_precision="ieee" if b.dtype == tl.float32 else None
-    )
-
-
-@jit
-def _absorb(
-    state: tl.tuple,
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    is_seen: tl.tensor,
-    ahead: tl.tensor,
-    slopes: tl.tensor,
-    scale: tl.tensor,
-    SOFTCAP: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One step of the running softmax, in base 2."""
-    peak, total, mixed = state
-    scores = _dot(q, tl.trans(k), tl.zeros((q.shape[0], k.shape[0]), tl.float32))
-    if SOFTCAP > 0:
-        scores = (1 - 2 / (tl.exp(scores * (2 * scale / SOFTCAP)) + 1)) * (SOFTCAP * _LOG2_E)
-    else:
-        scores *= scale * _LOG2_E
-    if slopes is not None:
-        scores -= slopes * tl.abs(ahead).to(tl.float32)
-    if is_seen is not None:
-        scores = tl.where(is_seen, scores, -float("inf"))
-    else:  # Fused with the subtraction, a huge score would miss its own maximum and overflow.
-        scores = tl.maximum(scores, LOWEST, propagate_nan=tl.PropagateNan.ALL)
-    highest = tl.maximum(peak, tl.max(scores, 1))
-    weights, decay = tl.exp2(scores - highest[:, None]), tl.exp2(peak - highest)
-    return highest, total * decay + tl.sum(weights, 1), _dot(weights, v, mixed * decay[:, None])
-
-
-@jit
-def attention(
-    q: tl.tensor,
-    k: tl.tensor,
-    v: tl.tensor,
-    new_k: tl.tensor,
-    new_v: tl.tensor,
-    out: tl.tensor,
-    lse: tl.tensor,
-    q_offsets: tl.tensor,
-    k_offsets: tl.tensor,
-    lengths: tl.tensor,
-    table: tl.tensor,
-    alibi: tl.tensor,
-    scale: tl.tensor,
-    batch: tl.tensor,
-    queries: tl.tensor,
-    kv_heads: tl.tensor,
-    blocks: tl.tensor,
-    capacity: tl.tensor,
-    appended: tl.tensor,
-    left: tl.tensor,
-    right: tl.tensor,
-    q_strides: tl.tuple,
-    k_strides: tl.tuple,
-    v_strides: tl.tuple,
-    new_k_strides: tl.tuple,
-    new_v_strides: tl.tuple,
-    out_strides: tl.tuple,
-    lse_strides: tl.tuple,
-    table_strides: tl.tuple,
-    alibi_strides: tl.tuple,
-    q_offsets_step: tl.tensor,
-    k_offsets_step: tl.tensor,
-    lengths_step: tl.tensor,
-    GROUP: tl.constexpr,
-    DEPTH: tl.constexpr,
-    PADDED_DEPTH: tl.constexpr,
-    PAGE: tl.constexpr,
-    SOFTCAP: tl.constexpr,
-    SKIPS_MASKS: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> None:
-    """With no `lengths_step`, `lengths` is a number or absent. `SKIPS_MASKS` needs no `left`."""
-    # The last tiles come first, since a causal mask makes them the longest.
-    item = tl.num_programs(0) - 1 - tl.program_id(0)
-    number, kv_head = item // kv_heads.to(tl.int32), item % kv_heads.to(tl.int32)
-    capacity, left, right = capacity.to(tl.int32), left.to(tl.int32), right.to(tl.int32)
-    if q_offsets is None:
-        count = queries.to(tl.int32)
-        each = tl.cdiv(count * GROUP, BLOCK_M)
-        sequence, tile, first_token, first_position = number // each, number % each, 0, 0
-        if lengths_step is not None:
-            known = _clamp(tl.load(lengths + sequence * lengths_step), -_MAX_LENGTH, _MAX_LENGTH)
-        elif lengths is not None:
-            known = tl.clamp(tl.full((), lengths, tl.float32), -1e8, 1e8).to(tl.int32)
-        else:
-            known = capacity
-        length = known + appended.to(tl.int32)
-    else:
-        # Run `r` has its tiles from `start * GROUP // BLOCK_M + r`, so no length sets the grid.
-        run, last = 0 * number, batch.to(tl.int32) + 1
-        while run < last:
-            middle = (run + last + 1) // 2
-            begins = (
-                _run_start(q_offsets, q_offsets_step, middle, batch, queries) * GROUP // BLOCK_M
-            )
-            is_reached = begins + middle <= number
-            run, last = tl.where(is_reached, middle, run), tl.where(is_reached, last, middle - 1)
-        first_token = _run_start(q_offsets, q_offsets_step, run, batch, queries)
-        count = _run_start(q_offsets, q_offsets_step, run + 1, batch, queries) - first_token
-        tile = number - first_token * GROUP // BLOCK_M - run
-        is_sequence = (run > 0) & (run <= batch)
-        sequence = tl.where(is_sequence, run - 1, 0)
-        start = tl.load(k_offsets + sequence * k_offsets_step, is_sequence, 0).to(tl.int64)
-        stop = tl.load(k_offsets + (sequence + 1) * k_offsets_step, is_sequence, 0)
-        length = _clamp(stop - start, 0, capacity)
-        known = length
-        first_position = _clamp(start, -_MAX_LENGTH, _MAX_LENGTH) if table is None else 0
-
-    row, dim = tile * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, PADDED_DEPTH)
-    query, head = row // GROUP, kv_head * GROUP + row % GROUP
-    in_depth = dim[None, :] < DEPTH
-    mask = (query < count)[:, None] & in_depth
-    rows = tl.load(_heads(q, q_strides, sequence, first_token + query, head, dim), mask, 0.0)
-    own = (query + length - count)[:, None]
-    slopes = None
-    if alibi is not None:
-        alibi += sequence * alibi_strides[1] + head * alibi_strides[0]
-        slopes = (
-            widen(tl.load(alibi, query < tl.where(length > 0, count, 0), 0.0))[:, None] * _LOG2_E
-        )
-    first_own = tile * BLOCK_M // GROUP + length - count
-    last_own = tl.minimum((tile * BLOCK_M + BLOCK_M - 1) // GROUP, count - 1) + length - count
-    begin = tl.maximum(first_own - left, 0)
-    end = tl.minimum(tl.minimum(known, capacity), last_own + right + 1)
-    end = tl.where(tile * BLOCK_M < count * GROUP, end, 0)
-    all_see = tl.maximum(tl.minimum(end, first_own + right + 1), 0) // BLOCK_N * BLOCK_N
-    state = (
-        tl.full((BLOCK_M,), LOWEST, tl.float32),
-        tl.zeros((BLOCK_M,), tl.float32),
-        tl.zeros((BLOCK_M, PADDED_DEPTH), tl.float32),
-    )
-    for is_masked in tl.static_range(1 - SKIPS_MASKS, 2):
-        for base in range(begin, end if is_masked else all_see, BLOCK_N):
-            key = base + tl.arange(0, BLOCK_N)
-            block, token, found = _locate(
-                first_position + key,
-                key < end,
-                sequence,
-                table,
-                table_strides,
-                blocks,
-                capacity,
-                PAGE,
-            )
-            is_read = found[:, None] & in_depth
-            keys = tl.load(_heads(k, k_strides, block, token, kv_head, dim), is_read, 0.0)
-            values = tl.load(_heads(v, v_strides, block, token, kv_head, dim), is_read, 0.0)
-            ahead = key[None, :] - own
-            if is_masked:
-                is_seen = (key < end)[None, :] & (ahead >= -left) & (ahead <= right)
-                state = _absorb(state, rows, keys, values, is_seen, ahead, slopes, scale, SOFTCAP)
-            else:
-                state = _absorb(state, rows, keys, values, None, ahead, slopes, scale, SOFTCAP)
-        if not is_masked:
-            begin = all_see
-
-    # No program reads the new tokens from the cache, so the first tile's may write them meanwhile.
-    if new_k is not None:
-        for base in range(0, length - known, BLOCK_N):
-            new = base + tl.arange(0, BLOCK_N)
-            is_new = known + new < length
-            block, token, found = _locate(
-                known + new, is_new, sequence, table, table_strides, blocks, capacity, PAGE
-            )
-            is_read = found[:, None] & in_depth
-            keys = tl.load(_heads(new_k, new_k_strides, sequence, new, kv_head, dim), is_read, 0.0)
-            values = tl.load(
-                _heads(new_v, new_v_strides, sequence, new, kv_head, dim), is_read, 0.0
-            )
-            is_written = is_read & (tl.full((1, 1), tile, tl.int32) == 0)
-            tl.store(_heads(k, k_strides, block, token, kv_head, dim), keys, is_written)
-            tl.store(_heads(v, v_strides, block, token, kv_head, dim), values, is_written)
-            ahead = (known + new)[None, :] - own
-            is_seen = found[None, :] & (ahead >= -left) & (ahead <= right)
-            state = _absorb(state, rows, keys, values, is_seen, ahead, slopes, scale, SOFTCAP)
-
-    peak, total, mixed = state
-    result = tl.where(total[:, None] == 0, 0.0, mixed * (1 / total)[:, None])
-    store(_heads(out, out_strides, sequence, first_token + query, head, dim), result, mask)
-    if lse is not None:
-        logs = tl.where(total == 0, float("inf"), (peak + tl.log2(total)) / _LOG2_E)
-        places = _heads(lse, lse_strides, sequence, first_token + query, head, tl.arange(0, 1))
-        tl.store(places, logs[:, None], (query < count)[:, None])
 
 
 def _options(*tiles: tuple[int, int, int, int]) -> list[Options]:
@@ -289,6 +30,8 @@ def _options(*tiles: tuple[int, int, int, int]) -> list[Options]:
 # The second of each needs less shared memory, for smaller devices.
 _DECODE = _options((16, 64, 4, 3), (16, 32, 4, 2))
 _PREFILL = _options((128, 64, 8, 3), (64, 32, 4, 2))
+_LATENT_DECODE = _options((16, 32, 8, 2), (16, 16, 4, 1))
+_LATENT_PREFILL = _options((64, 32, 8, 2), (16, 16, 4, 1))
 _FP32 = _options((16, 16, 4, 1))
 _EXTRA = _options((16, 128, 8, 3), (64, 64, 4, 3), (128, 128, 8, 2), (128, 128, 8, 3))
 
@@ -302,14 +45,45 @@ def _has_few_rows(call: Call) -> bool:
     return bool(bucket(q.shape[-3]) * q.shape[-2] <= _FEW_ROWS * k.shape[-2])
 
 
+def _window(call: Call) -> tuple[int, int]:
+    left, right = (_NO_WINDOW if n < 0 else min(n, _NO_WINDOW) for n in call["window_size"])
+    return left, 0 if call["causal"] else right
+
+
+def _splits(call: Call, rows: int) -> int:
+    """From rounded sizes, so that the calls of one signature agree."""
+    q, k = call.arguments[:2]
+    queries, kv_heads, keys = bucket(q.shape[-3]), k.shape[-2], _capacity(call)
+    tiles = planning.blocks(queries * q.shape[-2] // kv_heads, rows)
+    if q.dim() == 4:
+        tiles *= bucket(len(q))
+    else:
+        batch = max(len(call["cu_seqlens_q"]) - 1, 1)
+        tiles = max(tiles, bucket(batch))
+        keys = keys if k.dim() == 4 else planning.blocks(keys, batch)
+    worthwhile = bucket(min(keys, _window(call)[0] + queries)) // _KEYS_WORTH_A_SPLIT
+    splits = min(_PROGRAMS // bucket(max(tiles * kv_heads, 1)), worthwhile, _MAX_SPLITS)
+    return splits if splits >= 4 else 1  # Fewer would not repay the second kernel.
+
+
 def _variants(call: Call) -> list[Options]:
-    if call["q"].dtype is torch.float32:
-        return _FP32
-    return _DECODE if _has_few_rows(call) else _PREFILL
+    q = call["q"]
+    if q.dtype is torch.float32:
+        whole = _FP32
+    elif max(q.shape[-1], call["out"].shape[-1]) > _MAX_DEPTH:
+        whole = _LATENT_DECODE if _has_few_rows(call) else _LATENT_PREFILL
+    else:
+        whole = _DECODE if _has_few_rows(call) else _PREFILL
+    split = [
+        Options(options.num_warps, options.num_stages, {**options.constexprs, "SPLITS": splits})
+        for options in whole
+        if (splits := _splits(call, options.constexprs["BLOCK_M"])) > 1
+    ]
+    return [*split, *whole]
 
 
 def _extra_variants(call: Call) -> list[Options]:
-    return [] if call["q"].dtype is torch.float32 else _EXTRA
+    return [] if call["q"].dtype is torch.float32 or call["q"].shape[-1] > _MAX_DEPTH else _EXTRA
 
 
 def _head_operands(call: Call, **names: str | None) -> dict[str, Any]:
@@ -336,7 +110,49 @@ def _capacity(call: Call) -> int:
     return int(len(k) and k.shape[-3] * (1 if table is None else table.shape[1]))
 
 
-def _launch(call: Call, BLOCK_M: int, BLOCK_N: int) -> Launch:
+def _broadcast_operands(call: Call, rank: int, **names: str | None) -> dict[str, Any]:
+    operands: dict[str, Any] = {}
+    for role, name in names.items():
+        tensor = _given(call, name) if name else None
+        operands[role] = operands[f"{role}_strides"] = None
+        if tensor is not None:
+            strides = planning.broadcast_strides(tensor.shape, tensor.stride(), rank)
+            operands |= {role: name, f"{role}_strides": strides[::-1]}
+    return operands
+
+
+def _depths(call: Call) -> dict[str, int]:
+    """Latent attention's keys are a power of two and a little more, which padding would double."""
+    depth, width = call["q"].shape[-1], call["out"].shape[-1]
+    padded, tail = max(16, bucket(depth)), 0
+    if 16 <= width < depth < padded and (call["q"].dim() == 3 or call["k"] is None):
+        padded, tail = padded // 2, max(16, bucket(depth - padded // 2))
+    widths = {"WIDTH": width, "PADDED_WIDTH": max(16, bucket(width))}
+    return {"DEPTH": depth, "PADDED_DEPTH": padded, "TAIL": tail, **widths}
+
+
+def _results(call: Call, splits: int) -> dict[str, Any]:
+    out, lse = call["out"], call["softmax_lse"]
+    if splits == 1:
+        steps = None if lse is None else [0, *lse.stride()[-2:], lse.stride(0) * (lse.dim() > 2)]
+        return _head_operands(call, out="out") | {"lse": "softmax_lse", "lse_strides": steps}
+    queries, heads, width = out.shape[-3:]
+    rows = (1, heads, queries * heads * (out.dim() == 4), out.shape[:-1].numel())
+    strides = planning.hinted(True, (1, *(width * count for count in rows)), 4)
+    return {"out": "parts", "out_strides": strides, "lse": "part_logs", "lse_strides": [0, *rows]}
+
+
+def _launch(call: Call, BLOCK_M: int, BLOCK_N: int, SPLITS: int = 1) -> Launch | Launches:
+    if SPLITS == 1:
+        return _attending(call, BLOCK_M, BLOCK_N, 1)
+    shape = (SPLITS, *call["out"].shape)
+    launches = Launches(parts=(shape, torch.float32), part_logs=(shape[:-1], torch.float32))
+    launches.add(attention, _attending(call, BLOCK_M, BLOCK_N, SPLITS))
+    launches.add(merge.join, merge.joining(call, SPLITS), Options(4, 1, {}))
+    return launches
+
+
+def _attending(call: Call, BLOCK_M: int, BLOCK_N: int, splits: int) -> Launch:
     q, k = call.arguments[:2]
     (queries, heads, depth), kv_heads, is_packed = q.shape[-3:], k.shape[-2], q.dim() == 3
     batch = len(call["cu_seqlens_q"]) - 1 if is_packed else len(q)
@@ -346,19 +162,21 @@ def _launch(call: Call, BLOCK_M: int, BLOCK_N: int) -> Launch:
     else:
         operands = _head_operands(call, k="k_cache", v="v_cache", new_k="k", new_v="v")
     table_name = "block_table" if _given(call, "cache_batch_idx") is None else "cache_batch_idx"
-    table, lse, slopes = call[table_name], call["softmax_lse"], call["alibi_slopes"]
-    left, right = (_NO_WINDOW if n < 0 else min(n, _NO_WINDOW) for n in call["window_size"])
+    table, slopes, (left, right) = call[table_name], call["alibi_slopes"], _window(call)
+    scales = {f"{side}_scales": f"{side}_descale" if k.itemsize == 1 else None for side in "kv"}
+    lengths = "seqused_k" if is_packed else "cache_seqlens"
+    is_masked = left < _NO_WINDOW or _given(call, "tree_mask") is not None
     return Launch(
-        ((tiles + batch + 1 if is_packed else tiles * batch) * kv_heads,),
+        ((tiles + batch + 1 if is_packed else tiles * batch) * kv_heads, splits),
         **operands,
-        **_head_operands(call, q="q", out="out"),
+        **_head_operands(call, q="q"),
+        **_results(call, splits),
         **_indices(
-            call, q_offsets="cu_seqlens_q", k_offsets="cu_seqlens_k", lengths="cache_seqlens"
+            call, q_offsets="cu_seqlens_q", k_offsets="cu_seqlens_k", lengths=lengths, sinks="sinks"
         ),
-        lse="softmax_lse",
-        lse_strides=None
-        if lse is None
-        else [0, *lse.stride()[-2:], 0 if is_packed else lse.stride(0)],
+        **_broadcast_operands(call, 2, **scales),
+        **_broadcast_operands(call, 3, tree="tree_mask"),
+        **_depths(call),
         table=table_name,
         table_strides=None if table is None else [table.stride(-1), table.stride(0)],
         alibi="alibi_slopes",
@@ -371,13 +189,14 @@ def _launch(call: Call, BLOCK_M: int, BLOCK_N: int) -> Launch:
         capacity=_capacity(call),
         appended=0 if is_packed or call["k"] is None else call["k"].shape[1],
         left=left,
-        right=0 if call["causal"] else right,
+        right=right,
         GROUP=heads // kv_heads,
-        DEPTH=depth,
-        PADDED_DEPTH=max(16, bucket(depth)),
         PAGE=None if call["block_table"] is None else max(k.shape[1], 1),
         SOFTCAP=float(call["softcap"]),
-        SKIPS_MASKS=int(left == _NO_WINDOW and BLOCK_M > _FEW_ROWS),
+        SKIPS_MASKS=int(not is_masked and BLOCK_M > _FEW_ROWS),
+        SPLITS=splits,
+        BLOCK_M=BLOCK_M,
+        BLOCK_N=BLOCK_N,
     )
 
 
@@ -386,16 +205,29 @@ def _declines(call: Call) -> str | None:
     for name in _RARE_OPTIONS:
         if _given(call, name) is not None:
             return f"it takes no `{name}`"
-    if q.numel() == 0:
+    if q.numel() == 0 or call["out"].numel() == 0:
         return "it takes no empty `q`"
-    if q.shape[-1] > _MAX_DEPTH or max(q.shape[-3:-1].numel(), _capacity(call)) > _MAX_SIZE:
-        return f"it takes heads of up to {_MAX_DEPTH}, and up to {_MAX_SIZE} keys or query heads"
-    return planning.declines_dtypes(call, "q", "alibi_slopes")
+    depths = _depths(call)
+    most = _MAX_LATENTS if 0 < depths["TAIL"] <= _MAX_TAIL else _MAX_DEPTH
+    if max(depths["PADDED_DEPTH"], depths["WIDTH"]) > most:
+        return (
+            f"it takes heads of up to {_MAX_DEPTH}, or {_MAX_LATENTS} latents and {_MAX_TAIL} more"
+        )
+    if max(q.shape[-3:-1].numel(), _capacity(call)) > _MAX_SIZE:
+        return f"it takes up to {_MAX_SIZE} keys or query heads"
+    return planning.declines_dtypes(call, "q", "alibi_slopes", "sinks", "k_descale", "v_descale")
 
 
 IMPLEMENTATIONS = [
     planning.implementation(
-        name, attention, _launch, _variants, _extra_variants, _declines, unmeasured=True
+        name,
+        attention,
+        _launch,
+        _variants,
+        _extra_variants,
+        _declines,
+        unmeasured=True,
+        schema_version=2,
     )
     for name in ("flash_attn_varlen_func", "flash_attn_with_kvcache")
 ]

@@ -29,22 +29,42 @@ def _turn(
     cache_strides: tl.tuple,
     pairs: tl.tensor,
     offset: tl.tensor,
+    axes: tl.tuple,
+    MIXES_AXES: tl.constexpr,
     IS_NEOX: tl.constexpr,
     INVERSE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """`strides` are along a head, from head to head, and then of the tokens."""
+    """`strides` are along a head, from head to head, and then of the tokens.
+
+    `axes` is the step between a token's three positions, and the sizes of their sections.
+    """
     row = block.to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     token = row // count
-    position = tl.load(positions + locate(token, sizes, position_strides), token < tokens, -1)
+    positions += locate(token, sizes, position_strides)
+    position = tl.load(positions, token < tokens, -1)
+    if axes is not None:
+        second = tl.load(positions + axes[0], token < tokens, -1).to(tl.int64)
+        third = tl.load(positions + 2 * axes[0], token < tokens, -1).to(tl.int64)
+        exist = (tl.minimum(second, third) >= 0) & (tl.maximum(second, third) < cache_rows)
+        position = tl.where(exist, position, -1)
     head = heads + locate(token, sizes, strides, 2) + row % count * strides[1] + offset * strides[0]
     angles = cache + position.to(tl.int64) * cache_strides[1]
     for start in range(0, pairs, BLOCK_SIZE):
         pair = start + tl.arange(0, BLOCK_SIZE).to(tl.int64)[None, :]
         mask = (position >= 0) & (position < cache_rows) & (pair < pairs)
-        cosine = widen(tl.load(angles + pair * cache_strides[0], mask))
-        sine = widen(tl.load(angles + (pairs + pair) * cache_strides[0], mask))
+        own = angles
+        if axes is not None:
+            if MIXES_AXES:
+                is_second = (pair % 3 == 1) & (pair < 3 * axes[2])
+                is_third = (pair % 3 == 2) & (pair < 3 * axes[3])
+            else:
+                is_second, is_third = pair >= axes[1], pair >= axes[1] + axes[2]
+            followed = tl.where(is_third, third, tl.where(is_second, second, position))
+            own = cache + followed * cache_strides[1]
+        cosine = widen(tl.load(own + pair * cache_strides[0], mask))
+        sine = widen(tl.load(own + (pairs + pair) * cache_strides[0], mask))
         if INVERSE:
             sine = -sine
         xs = head + (pair if IS_NEOX else 2 * pair) * strides[0]
@@ -72,6 +92,8 @@ def rotary(
     cache_strides: tl.tuple,
     pairs: tl.tensor,
     offset: tl.tensor,
+    axes: tl.tuple,
+    MIXES_AXES: tl.constexpr,
     IS_NEOX: tl.constexpr,
     INVERSE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -82,11 +104,11 @@ def rotary(
     if block < query_blocks:
         _turn(block, query, query_heads, query_strides,
               positions, tokens, sizes, position_strides, cache, cache_rows, cache_strides,
-              pairs, offset, IS_NEOX, INVERSE, BLOCK_ROWS, BLOCK_SIZE)
+              pairs, offset, axes, MIXES_AXES, IS_NEOX, INVERSE, BLOCK_ROWS, BLOCK_SIZE)
     elif key is not None:
         _turn(block - query_blocks, key, key_heads, key_strides,
               positions, tokens, sizes, position_strides, cache, cache_rows, cache_strides,
-              pairs, offset, IS_NEOX, INVERSE, BLOCK_ROWS, BLOCK_SIZE)
+              pairs, offset, axes, MIXES_AXES, IS_NEOX, INVERSE, BLOCK_ROWS, BLOCK_SIZE)
     # fmt: on
 
 
@@ -101,7 +123,9 @@ def _launch(call: Call, BLOCK_ROWS: int, BLOCK_SIZE: int) -> Launch:
         planning.lanes(call["query"]),
     )
     operands: dict[str, Any] = {"key_heads": None, "key_strides": None}
-    blocks = 0
+    blocks, axes = 0, None
+    if call["mrope_section"] is not None:
+        axes, positions = [positions.stride(0), *call["mrope_section"]], positions[0]
     for name in ("query", "key"):
         if (heads := call[name]) is None:
             continue
@@ -125,6 +149,8 @@ def _launch(call: Call, BLOCK_ROWS: int, BLOCK_SIZE: int) -> Launch:
         cache_strides=planning.strides_of(cache),
         pairs=planning.multiple(_width(call), count) if _width(call) else 0,
         offset=planning.multiple(call["rope_dim_offset"], count),
+        axes=axes,
+        MIXES_AXES=bool(call["mrope_interleaved"]),
         IS_NEOX=bool(call["is_neox"]),
         INVERSE=bool(call["inverse"]),
         **operands,
@@ -137,6 +163,12 @@ def _declines(call: Call) -> str | None:
 
 IMPLEMENTATIONS = [
     planning.implementation(
-        "rotary_embedding", rotary, _launch, *indexed.variants(_width), _declines, unmeasured=True
+        "rotary_embedding",
+        rotary,
+        _launch,
+        *indexed.variants(_width),
+        _declines,
+        unmeasured=True,
+        schema_version=2,
     )
 ]
