@@ -54,6 +54,24 @@ def test_it_passes_through_each_step_of_a_tuning(install, error, step):
     assert list(ops.explain(ops.add, x, x).timings) == [0, 8, 21]
 
 
+def test_a_backend_is_not_dropped_for_one_that_it_wraps(install, error):
+    pending = [signal.SIGUSR1]
+
+    def owns(device):
+        try:
+            while pending:
+                signal.raise_signal(pending.pop())
+        except BaseException as cause:
+            raise ImportError("wrapped") from cause
+        return True
+
+    install("acme", Implementation("add", 21, plain_add), owns=owns)
+    x = torch.ones(4)
+    with pytest.raises(error, match=r"^time is up$"):
+        ops.add(x, x)
+    assert 21 in ops.explain(ops.add, x, x).timings
+
+
 def test_a_slots_own_timeout_is_its_fault(install, error):
     def run(*arguments):
         raise TimeoutError("its lock")

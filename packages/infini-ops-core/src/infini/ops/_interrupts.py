@@ -40,7 +40,10 @@ class _Relay:
 
 
 def raise_if_interrupted() -> None:
-    """For a step that must not follow an interruption which something has swallowed."""
+    """Before remembering an outcome: something may have swallowed or wrapped an interruption.
+
+    Python 3.11 does that itself, to one that arrives while a class is being made.
+    """
     if _raised and threading.current_thread() is threading.main_thread():
         raise _Interrupted
 

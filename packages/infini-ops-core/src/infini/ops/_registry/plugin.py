@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from infini.ops._errors import describe
+from infini.ops._interrupts import raise_if_interrupted
 from infini.ops._registry import operators
 from infini.ops._registry.records import API_VERSION, Backend, Implementation
 from infini.ops._registry.runtime import Runtime
@@ -56,12 +57,16 @@ class Plugin:
             )
 
     def _attempt(self, problem: str, action: Callable[[], Any]) -> Any:
-        if self.failure is None:
-            try:
-                return action()
-            except _FAILURES as error:
-                self.failure = f"{problem}: {describe(error)}"
-        return None
+        if self.failure is not None:
+            return None
+        try:
+            answer = action()
+        except _FAILURES as error:
+            raise_if_interrupted()
+            self.failure = f"{problem}: {describe(error)}"
+            return None
+        raise_if_interrupted()
+        return answer
 
     @cached_property
     def unavailable(self) -> str | None:

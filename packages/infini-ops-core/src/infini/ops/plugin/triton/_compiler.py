@@ -11,6 +11,7 @@ import torch
 
 from infini.ops import _settings
 from infini.ops._errors import describe
+from infini.ops._interrupts import raise_if_interrupted
 from infini.ops._native import Lowered, Program
 from infini.ops._registry.triton_runtime import TritonBinary, TritonRuntime
 from infini.ops._triton_options import Options
@@ -123,5 +124,6 @@ def load(
             except OSError:
                 raise  # A full disk may not stay so.
             except Exception as error:
+                raise_if_interrupted()
                 _loaded[key] = f"Triton could not compile or load it: {_last_cause(error)}"
         return _loaded[key]

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from infini.ops import _settings
 from infini.ops._errors import describe
+from infini.ops._interrupts import raise_if_interrupted
 
 _OLDEST = (3, 4)  # Kernels take tuples.
 
@@ -58,6 +59,7 @@ def why_unusable() -> str | None:
     try:
         importlib.import_module("triton")
     except Exception as error:
+        raise_if_interrupted()
         return f"`import triton` raised {describe(error)}"
     with contextlib.suppress(OSError):
         cache_folder().mkdir(parents=True, exist_ok=True)
