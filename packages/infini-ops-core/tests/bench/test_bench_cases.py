@@ -103,6 +103,11 @@ CASES = [
         whole("block_table", 3, 4),
     ),
     case("flash_attn_with_kvcache", half(3, 1, 4, 64), *[half(3, 40, 2, 64)] * 2),
+    case("merge_attn_states", *[[5, 4, 8], [4, 5]] * 2),
+    case("concat_and_cache_mla", [5, 32], [5, 8], [3, 4, 40], {"shape": [5]}),
+    case("apply_penalties", [4, 100], *[{"shape": [4, 9]}] * 2, attributes={"repetition": 1.2}),
+    case("compute_token_logprobs", [4, 100], {"shape": [4, 3]}),
+    case("chain_speculative_sampling", [4, 2, 100], {"shape": [4, 2]}, [4, 3, 100]),
     case("top_k_top_p_sampling_from_logits", [4, 100], attributes={"top_k": 5, "top_p": 0.9}),
 ]
 CASES += [

@@ -270,10 +270,11 @@ def test_a_new_prompt_length_reaches_no_cudnn(depth, masked, mode):
 )
 @pytest.mark.parametrize("mode", ["off", "frozen"])
 def test_unmeasured_attention_is_fused(device, mode):
-    q, offsets = torch.randn(6, 2, 96, device=device).half(), torch.tensor([0, 2, 6], device=device)
+    # A call that slot 0 declines on either device.
+    q, offsets = torch.randn(17, 1, 24, device=device).half(), torch.tensor([0, 17], device=device)
     with ops.tuning.mode(mode):
-        for slopes in (None, torch.ones(2, device=device)):
-            given = (q, q, q, offsets, offsets, slopes, None, 4, 4)
+        for slopes in (None, torch.ones(1, device=device)):
+            given = (q, q, q, offsets, offsets, slopes, None, 17, 17)
             choice = ops.explain(ops.flash_attn_varlen_func, *given)
             assert (choice.implementation_index, choice.source) == (10, "default")
         # Torch's own is one kernel, and needs no compiling.

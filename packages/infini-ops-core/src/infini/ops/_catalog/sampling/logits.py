@@ -111,8 +111,8 @@ DECLARATIONS = (
         infer=_infer_logprobs,
         reference=_logprobs,
         samples=lambda make: [
-            {"logits": 3 * make(2, width), "token_ids": indexing.integers(make, [[0, 4], [2, 2]])}
-            for width in (5, 5000)
+            {"logits": 3 * make(2, width), "token_ids": indexing.integers(make, ids)}
+            for width, ids in ((5, [[0, 4, 1], [2, 2, 3]]), (5000, [[4999], [0]]))
         ],
         dtypes=FLOATS,
         accuracy=Accuracy.POINTWISE,
