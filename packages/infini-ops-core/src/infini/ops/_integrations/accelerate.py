@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from infini.ops._catalog.common.requirements import require_choice
 from infini.ops._errors import ArgumentTypeError
 
 if TYPE_CHECKING:
@@ -57,6 +58,16 @@ class Acceleration:
             self._undoings.append(swap.install())
             self.swapped[name] = swap.role
 
+    def _swap_expansion(self, name: str, module: nn.Module) -> None:
+        from infini.ops._integrations.swaps import Declined
+        from infini.ops._integrations.transformers import latents
+
+        try:
+            if expansion := latents.recognise(module):
+                self._install(name, expansion)
+        except Declined as reason:
+            self.left[name] = str(reason)
+
     def _swap_layer(self, name: str, module: nn.Module, owner: Any) -> None:
         from infini.ops._integrations import layers
 
@@ -71,7 +82,8 @@ class Acceleration:
                 if layer.why_not_attention:
                     self.left[_ATTENTION] = layer.why_not_attention
                 elif name in self.swapped:
-                    self.swapped[_ATTENTION] = "with padding, windows and softcap"
+                    self.swapped[_ATTENTION] = "with padding, windows, softcap and sinks"
+                    self._swap_expansion(f"{name}.expand_kv", module)
                 return
         if swap is not None:
             self._install(name, swap)
@@ -87,14 +99,16 @@ def _has_transformers() -> bool:
     return is_loaded and int(sys.modules["transformers"].__version__.split(".")[0]) >= 5
 
 
-def accelerate(model: Any) -> Acceleration:
+def accelerate(model: Any, *, kv_cache_dtype: str = "auto") -> Acceleration:
     """Runs what it recognises of any `nn.Module` on our operators, changing it in place.
 
     A transformers model's `generate` then replays one recorded, fused step: on a GPU, as a graph.
+    With `kv_cache_dtype="fp8"`, that step keeps its keys and values in 8 bits.
     Wherever gradients or autocast are on, the model still runs its own code.
     """
     if not isinstance(model, nn.Module):
         raise ArgumentTypeError(f"`accelerate` takes an `nn.Module`, not {type(model).__name__}")
+    require_choice("kv_cache_dtype", kv_cache_dtype, ("auto", "fp8"))
     from infini.ops._integrations.probes import probing
     from infini.ops._integrations.swaps import Declined
 
@@ -113,7 +127,8 @@ def accelerate(model: Any) -> Acceleration:
         for name, module in model.named_modules():
             if generation.can_generate(module):
                 entry = f"{name}.decoding".removeprefix(".")
-                done._install(entry, generation.Generate(module, entry, done.swapped, done.left))
+                report = entry, done.swapped, done.left
+                done._install(entry, generation.Generate(module, kv_cache_dtype == "fp8", *report))
     elif any(owner is not None for owner in owners.values()):
         done.left[_ATTENTION] = done.left["decoding"] = "it needs transformers 5"
     return done

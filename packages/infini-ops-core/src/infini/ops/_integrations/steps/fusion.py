@@ -151,8 +151,8 @@ def _cache_write(node: Node, uses: _Uses) -> Iterator[Fusion]:
     given = node.arguments
     if node.function is not ops.reshape_and_cache_flash or not given["value"].is_dense:
         return
-    rotary = uses.source(given["key"], ops.fused_rotary)
-    if rotary is None or rotary.makes[1] is not given["key"].buffer:
+    rotary = given["kv_cache_dtype"] == "auto" and uses.source(given["key"], ops.fused_rotary)
+    if not rotary or rotary.makes[1] is not given["key"].buffer:
         return
     readers = uses.readers[rotary.makes[0]]
     if all(reader is None or uses.order[reader] > uses.order[node] for reader in readers):

@@ -13,6 +13,8 @@ from torch import Tensor
 import infini.ops as ops
 from infini.ops._integrations.swaps import REFUSALS
 from infini.ops._integrations.transformers import masks
+from infini.ops._integrations.transformers.deferred import Deferred, as_stored, computed
+from infini.ops._integrations.transformers.latents import Unexpanded
 from infini.ops._registry.registry import REGISTRY
 
 _UNDERSTOOD = {"scaling", "is_causal", "softcap", "sliding_window", "cache"}
@@ -20,10 +22,10 @@ _FULL, _CAUSAL = (-1, -1), (-1, 0)
 
 
 @functools.cache
-def _other_options(theirs: Callable[..., Any]) -> frozenset[str]:
-    """Those that would change its result. An eager one may take sinks from its module."""
-    names = [*inspect.signature(theirs).parameters][5:]
-    return frozenset({*names, "s_aux", "output_attentions", "dropout"} - _UNDERSTOOD)
+def _other_options(theirs: Callable[..., Any], is_eager: bool) -> frozenset[str]:
+    """Those that would change its result. Only an eager one knows of sinks."""
+    names = {*[*inspect.signature(theirs).parameters][5:], "s_aux", "output_attentions", "dropout"}
+    return frozenset(names - _UNDERSTOOD - ({"s_aux"} if is_eager else set()))
 
 
 def _paged(cache: Tensor, pitch: int) -> Tensor:
@@ -33,7 +35,13 @@ def _paged(cache: Tensor, pitch: int) -> Tensor:
     return cache.as_strided(shape, (key_step, key_step, head_step, step))
 
 
+def _are_uniform(q: Tensor, k: Tensor, mask: Tensor | None) -> bool:
+    return len(q) == len(k) and (mask is None or mask.shape[-2:] == (q.shape[2], k.shape[2]))
+
+
 def _decode(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **scoring: Any) -> Any:
+    if not _are_uniform(q, k, mask):
+        return None
     q = q.transpose(1, 2)
     if mask is None:
         return ops.flash_attn_with_kvcache(q, k.transpose(1, 2), v.transpose(1, 2), **scoring)
@@ -50,7 +58,7 @@ def _decode(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **scoring: 
 
 
 def _packed(q: Tensor, k: Tensor, v: Tensor, sequences: masks.Sequences, **scoring: Any) -> Any:
-    batch, heads, queries, depth = q.shape
+    batch, heads, queries, _ = q.shape
     queries_in_a_row, keys, values = (t.transpose(1, 2).flatten(0, 1) for t in (q, k, v))
     result: Any = ops.flash_attn_varlen_func(
         *(queries_in_a_row, keys, values, sequences.query_offsets, sequences.key_offsets),
@@ -60,11 +68,15 @@ def _packed(q: Tensor, k: Tensor, v: Tensor, sequences: masks.Sequences, **scori
         window_size=_FULL if sequences.window == _CAUSAL else sequences.window,
         **scoring,
     )
-    result = result.view(batch, queries, heads, depth)
-    if sequences.blind is None:
+    result = result.unflatten(0, (batch, queries))
+    if sequences.blind is None or scoring["sinks"] is not None:
         return result
     evenly = v.mean(2).repeat_interleave(heads // v.shape[1], 1)  # What a softmax makes of them.
     return torch.where(sequences.blind[..., None, None], evenly[:, None], result)
+
+
+def _is_past_sdpa(scoring: dict[str, Any]) -> bool:
+    return bool(scoring["softcap"]) or scoring["sinks"] is not None
 
 
 def _prefill(
@@ -72,7 +84,7 @@ def _prefill(
 ) -> Any:
     """With a mask."""
     is_quicker = q.device.type != "cpu" and q.element_size() == 2
-    if not (is_quicker or scoring["softcap"]):
+    if not (is_quicker or _is_past_sdpa(scoring)):
         return None
     if REGISTRY.platform(q.device).placement.is_capturing():
         return None
@@ -81,7 +93,9 @@ def _prefill(
     return sequences and _packed(q, k, v, sequences, **scoring)
 
 
-def _continuous(module: Any, q: Tensor, k: Tensor, v: Tensor, options: Any, **scoring: Any) -> Any:
+def _continuous(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, options: Any, **scoring: Any
+) -> Tensor:
     """A step of `generate_batch`. Before 5.27, updating its cache is this function's job."""
     window = options.get("sliding_window") or getattr(module, "sliding_window", None)
     if "cache" in options:
@@ -98,7 +112,7 @@ def _continuous(module: Any, q: Tensor, k: Tensor, v: Tensor, options: Any, **sc
             return value["sliding_attention" if window else "full_attention"]
         return value
 
-    result: Any = ops.flash_attn_varlen_func(
+    result: Tensor = ops.flash_attn_varlen_func(
         *(q[0].transpose(0, 1), k, v, option("cu_seq_lens_q"), option("cu_seq_lens_k")),
         max_seqlen_q=option("max_length_q", "max_seqlen_q"),
         max_seqlen_k=option("max_length_k", "max_seqlen_k"),
@@ -109,21 +123,31 @@ def _continuous(module: Any, q: Tensor, k: Tensor, v: Tensor, options: Any, **sc
     return result[None]
 
 
+def _decode_as_stored(module: Any, q: Tensor, k: Any, v: Any, mask: Any, **scoring: Any) -> Any:
+    if type(k) is type(v) is Unexpanded and k.latents is v.latents and (k.index, v.index) == (0, 1):
+        if scoring["softmax_scale"] is None:
+            scoring["softmax_scale"] = q.shape[3] ** -0.5
+        return k.latents.decode(q, functools.partial(_decode, module, mask=mask, **scoring))
+    (k, k_scale), (v, v_scale) = as_stored(k), as_stored(v)
+    return _decode(module, q, k, v, mask, k_descale=k_scale, v_descale=v_scale, **scoring)
+
+
 def _attend(
-    is_eager: bool, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: Any
+    is_eager: bool, module: Any, q: Tensor, k: Any, v: Any, mask: Any, options: Any
 ) -> Tensor | None:
     scoring = {"softmax_scale": options.get("scaling"), "softcap": options.get("softcap") or 0}
-    is_uniform = q.shape[3] == v.shape[3] and len(q) == len(k)
+    scoring["sinks"], result = options.get("s_aux"), None
     if "write_index" in options:
-        return _continuous(module, q, k, v, options, **scoring) if is_uniform else None
-    if mask is not None and mask.shape[-2:] != (q.shape[2], k.shape[2]):
-        is_uniform = False
-    result = None
-    if is_uniform and q.shape[2] == 1:
-        result = _decode(module, q, k, v, mask, **scoring)
-    elif is_uniform and mask is not None:
+        return _continuous(module, q, computed(k), computed(v), options, **scoring)
+    if (
+        q.shape[2] == 1
+        and (result := _decode_as_stored(module, q, k, v, mask, **scoring)) is not None
+    ):
+        return result  # type: ignore[no-any-return]
+    k, v = computed((k, v))
+    if q.shape[2] > 1 and mask is not None and _are_uniform(q, k, mask):
         result = _prefill(module, q, k, v, mask, options.get("sliding_window"), **scoring)
-    if result is not None or scoring["softcap"]:
+    if result is not None or _is_past_sdpa(scoring):
         return result
     is_causal = options.get("is_causal")
     is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
@@ -137,8 +161,12 @@ def _attend(
 
 def attend(theirs: Callable[..., Any], is_eager: bool, *args: Any, **options: Any) -> Any:
     given = (*args, options["attention_mask"]) if "attention_mask" in options else args
-    is_plain = len(given) == 5 and all(type(t) is Tensor and t.dim() == 4 for t in given[1:4])
-    for name in _other_options(theirs).intersection(options):
+    is_plain = len(given) == 5 and all(
+        isinstance(t, Deferred) or (type(t) is Tensor and t.dim() == 4) for t in given[1:4]
+    )
+    if is_plain and is_eager:  # It takes them from its module.
+        is_plain = getattr(given[0], "sinks", None) is options.get("s_aux")
+    for name in _other_options(theirs, is_eager).intersection(options):
         is_plain &= not (isinstance(options[name], Tensor) or options[name])
     if is_plain and (given[4] is None or type(given[4]) is Tensor):
         try:
@@ -146,4 +174,4 @@ def attend(theirs: Callable[..., Any], is_eager: bool, *args: Any, **options: An
                 return result, None
         except REFUSALS:
             pass
-    return theirs(*args, **options)
+    return theirs(*computed(args), **options)

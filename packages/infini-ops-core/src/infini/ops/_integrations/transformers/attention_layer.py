@@ -105,8 +105,6 @@ class AttentionLayer(Swap):
             self.why_not_attention = "the model computes it with code of its own"
         elif chosen != "sdpa" and not (chosen == "eager" and self._takes_eager):
             self.why_not_attention = f"it is `{chosen}`, and only `sdpa` is replaced"
-        elif hasattr(module, "sinks"):
-            self.why_not_attention = "it has sinks"
         parts = ["attention"] * (not self.why_not_attention)
         self.role = " and ".join(parts + ["rotary embedding"] * (_ROTARY in replaced))
 

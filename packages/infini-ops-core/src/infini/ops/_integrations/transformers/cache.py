@@ -11,13 +11,17 @@ from torch import Tensor
 from transformers import cache_utils
 
 import infini.ops as ops
+from infini.ops._catalog.kv_cache import quantized
 from infini.ops._integrations.swaps import Declined
+from infini.ops._integrations.transformers.deferred import Quantized, computed
 
 _CACHES = (cache_utils.DynamicCache, cache_utils.StaticCache)
 _LAYERS = (
     *(cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer),
     *(cache_utils.StaticLayer, cache_utils.StaticSlidingWindowLayer),
 )
+_FP8 = torch.float8_e4m3fn
+_PEAK_IN_FP8 = 32  # What the prompt's largest value becomes, at most. The type goes up to 448.
 
 
 def _own_part(cache: Any) -> Any:
@@ -113,8 +117,8 @@ class _FixedLayer(_Layer):
 
     def __init__(self, owner: FixedCache, index: int) -> None:
         super().__init__(lambda: owner.length, owner.capacity)
-        self._owner, self._pages = owner, owner.layers[index]
-        self.keys, self.values = (pages.transpose(1, 2) for pages in self._pages)
+        self._owner, self._index = owner, index
+        self.keys, self.values = owner.states(index, slice(None))
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         owner = self._owner
@@ -124,24 +128,49 @@ class _FixedLayer(_Layer):
         if len(keys) > 1:
             slots = slots + torch.arange(len(keys), device=keys.device) * owner.capacity
         rows = keys[:, :, 0], values[:, :, 0]
-        ops.reshape_and_cache_flash(*rows, slots, None, None, "auto", *self._pages)
+        scales, pages = owner.scales.get(self._index), owner.layers[self._index]
+        kind: Any = (*scales, "fp8") if scales else (None, None, "auto")
+        ops.reshape_and_cache_flash(*rows, slots, *kind, *pages)
         self._length = lambda: owner.length + 1
         return self.keys, self.values
 
 
 class FixedCache:
-    """Each layer's keys and values are `[B, capacity, heads, D]`, whatever its window."""
+    """Each layer's keys and values are `[B, capacity, heads, D]`, whatever its window.
 
-    def __init__(self, layout: list[tuple[Any, ...]], capacity: int) -> None:
-        self.capacity, self.layers = capacity, {}
-        for index, device, dtype, (batch, heads), *depths in layout:
-            shapes = [(batch, capacity, heads, depth) for depth in depths]
-            self.layers[index] = [torch.empty(s, dtype=dtype, device=device) for s in shapes]
+    Latents and their rotated keys lie side by side, and share a scale, to be read as one head.
+    """
+
+    def __init__(self, layout: list[tuple[Any, ...]], capacity: int, is_fp8: bool) -> None:
+        self.capacity, self.tensors = capacity, list[Tensor]()
+        self.layers, self.scales = dict[int, list[Tensor]](), dict[int, list[Tensor]]()
+        for index, device, self.dtype, (batch, heads), *depths in layout:
+            is_latent, dtype = heads == 1 and depths[0] > depths[1], _FP8 if is_fp8 else self.dtype
+            shapes = [(batch, capacity, heads, n) for n in ([sum(depths)] if is_latent else depths)]
+            made = [torch.empty(shape, dtype=dtype, device=device) for shape in shapes]
+            self.layers[index] = [*made[0].split(depths, 3)] if is_latent else made
+            self.tensors += made
+            if is_fp8:
+                scales = [torch.ones(heads, dtype=torch.float32, device=device) for _ in made]
+                self.scales[index] = [scales[0], scales[-1]]
         self.length = torch.zeros((), dtype=torch.int64, device=device)
 
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [tensor for pair in self.layers.values() for tensor in pair]
+    def states(self, index: int, tokens: slice) -> list[Any]:
+        """As transformers has them."""
+        pair = [pages[:, tokens].transpose(1, 2) for pages in self.layers[index]]
+        if scales := self.scales.get(index):
+            return [Quantized(*both, self.dtype) for both in zip(pair, scales, strict=True)]
+        return pair
+
+    def _quantized(self, index: int, pair: list[Tensor]) -> list[Tensor]:
+        """Scales are powers of two, so a cache that grows is not rounded again."""
+        scales = self.scales[index]
+        peaks = [states.abs().amax((0, 2, 3)).float().nan_to_num(0, 0) for states in pair]
+        if scales[0] is scales[1]:
+            peaks = [peaks[0].maximum(peaks[1])]
+        for scale, peak in zip(scales, peaks, strict=False):
+            scale.copy_((peak / _PEAK_IN_FP8).where(peak > 0, 1).log2().ceil().exp2())
+        return [quantized(t, s[:, None, None], _FP8) for t, s in zip(pair, scales, strict=True)]
 
     def as_one_of(self, cache: Any, cross: list[Tensor]) -> Any:
         """For one forward pass."""
@@ -155,14 +184,20 @@ class FixedCache:
 
     def load(self, cache: Any, length: int) -> None:
         # A model's own attention multiplies the unused values by 0, so they must be finite.
-        torch._foreach_zero_(self.tensors)
-        targets, sources = [], []
+        torch._foreach_zero_(
+            [t.view(torch.uint8) for t in self.tensors] if self.scales else self.tensors
+        )
+        targets, sources = list[Tensor](), list[Tensor]()
         for index, layer in _filled(_own_part(cache)):
-            for ours, theirs in zip(self.layers[index], (layer.keys, layer.values), strict=True):
-                sources.append(theirs[:, :, :length] if theirs.shape[2] > length else theirs)
+            pair = [
+                t[:, :, :length] if t.shape[2] > length else t for t in (layer.keys, layer.values)
+            ]
+            sources += self._quantized(index, pair) if self.scales else pair
+            for ours, theirs in zip(self.layers[index], sources[-2:], strict=True):
                 # A window keeps only the latest.
-                shape, (batch, token, head, step) = sources[-1].shape, ours.stride()
-                start = (length - shape[2]) * token
+                shape, (batch, token, head, step) = theirs.shape, ours.stride()
+                start = ours.storage_offset() + (length - shape[2]) * token
+                ours = ours.view(theirs.dtype) if self.scales else ours
                 targets.append(ours.as_strided(shape, (batch, head, token, step), start))
         torch._foreach_copy_(targets, sources)
         self.length.fill_(length)
@@ -170,6 +205,6 @@ class FixedCache:
     def append_to(self, cache: Any, start: int, end: int) -> None:
         # Before 5.4, a static cache must be told where.
         options = {"cache_position": torch.arange(start, end, device=self.length.device)}
-        for index, pair in self.layers.items():
-            states = (tensor[:, start:end].transpose(1, 2) for tensor in pair)
+        for index in self.layers:
+            states = computed(self.states(index, slice(start, end)))
             _own_part(cache).layers[index].update(*states, options)

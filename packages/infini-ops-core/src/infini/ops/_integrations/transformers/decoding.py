@@ -29,13 +29,14 @@ class Shelf:
 
     least_capacity = ROOM
 
-    def __init__(self) -> None:
+    def __init__(self, is_fp8: bool) -> None:
+        self.is_fp8 = is_fp8
         self.settings: list[object] = []
         self.steps: list[Step] = []
         self.refusals: dict[object, str] = {}  # Those that took a recording to find.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shelf, ()
+        return Shelf, (self.is_fp8,)
 
     def take(self, inputs: Inputs, cache: Any, survey: Survey, capacity: int) -> Step | None:
         if survey.settings != self.settings:
@@ -158,7 +159,7 @@ class Decoder:
     def _record(self, inputs: Inputs, cache: Any, survey: Survey, capacity: int) -> Any:
         try:
             with torch.inference_mode(False), torch.no_grad():  # Later calls may be outside it.
-                step = Step(inputs, cache, capacity)
+                step = Step(inputs, cache, capacity, self._shelf.is_fp8)
         except torch.OutOfMemoryError:
             self._shelf.steps = []
             raise Declined("there is no memory for a cache of fixed size") from None

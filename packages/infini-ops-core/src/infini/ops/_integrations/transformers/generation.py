@@ -54,10 +54,16 @@ class Generate(Swap):
     role = "one recorded step, fused and replayed"
 
     def __init__(
-        self, model: nn.Module, name: str, swapped: dict[str, str], left: dict[str, str]
+        self,
+        model: nn.Module,
+        is_fp8: bool,
+        name: str,
+        swapped: dict[str, str],
+        left: dict[str, str],
     ) -> None:
         super().__init__(model)
-        self._shelf, self._report = Shelf(), (name, swapped, left)
+        self._shelf, self._report = Shelf(is_fp8), (name, swapped, left)
+        self.role += ", on an fp8 cache" * is_fp8
 
     def _note(self, refusal: str | None) -> None:
         name, swapped, left = self._report

@@ -20,7 +20,7 @@ from infini.ops._integrations.transformers import cache as caches
 from infini.ops._integrations.transformers.inputs import Inputs
 
 # How far a replay's logits may be from the model's own, over their norm. Rounding does far less.
-_TOLERANCES = {torch.bfloat16: 0.1, torch.float16: 0.02}
+_TOLERANCES = {torch.float8_e4m3fn: 0.3, torch.bfloat16: 0.1, torch.float16: 0.02}
 _WIDE_TOLERANCE = 2e-3
 
 
@@ -36,10 +36,10 @@ def _cross_shapes(cache: Any, inputs: Inputs) -> list[tuple[int, ...]]:
 
 
 class Step:
-    def __init__(self, inputs: Inputs, cache: Any, capacity: int) -> None:
+    def __init__(self, inputs: Inputs, cache: Any, capacity: int, is_fp8: bool) -> None:
         self._tree, self._kinds = inputs.tree, inputs.kinds
         self._layout = caches.layout_of(cache), _cross_shapes(cache, inputs)
-        self.cache = caches.FixedCache(self._layout[0], capacity)
+        self.cache = caches.FixedCache(self._layout[0], capacity, is_fp8)
         self._leaves = [
             leaf.new_empty([capacity if size is None else size for size in kind[0]])
             if isinstance(leaf, Tensor)
@@ -111,7 +111,7 @@ class Step:
             return [outputs[key] for key in self._names]
 
         given = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
-        given += [*self._cross, self.cache.length]
+        given += [*self._cross, self.cache.length, *itertools.chain(*self.cache.scales.values())]
         program = record(work, survey.tensors, given, self.cache.tensors)
         optimize(program)
         read = {b.storage() for node in program.nodes for b in node.reads if b.storage}
