@@ -95,7 +95,12 @@ def pytest_runtest_call(item):
     from support import SERVED
 
     SERVED.clear()
-    result = yield
+    try:
+        result = yield
+    except NotImplementedError as error:
+        if re.search("`nvidia`.* written for schema version", str(error)):
+            pytest.skip("NVIDIA's kernel lacks an option that this test needs")
+        raise
     if SERVED and not any(SERVED):
         pytest.fail("the slot declined every call, so this test showed nothing of it")
     return result
@@ -111,7 +116,9 @@ def triton_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def interpreter(request, monkeypatch):
-    """Gives the CPU a slot 10, for the tests that ask for it."""
+    """Gives the CPU a slot 10, or NVIDIA's slot 0, for the tests that ask for it."""
+    if request.node.get_closest_marker("emulated"):
+        request.getfixturevalue("emulated")
     if not request.node.get_closest_marker("interpreted"):
         yield
         return

@@ -14,10 +14,11 @@ import torch
 import infini.ops as ops
 from infini.ops._registry.operators import DECLARATIONS
 from infini.ops._registry.registry import REGISTRY
-from infini.ops.plugin import Library
+from infini.ops.plugin import Implementation, Library
 from infini.ops.tuning._queries import describe_call
+from infini_ops_nvidia import _attention
 from infini_ops_nvidia._system import LIBRARY_PATH
-from support import float_samples, pinned, run_cli, run_python
+from support import float_samples, nvidia_versions, pinned, run_cli, run_python
 from support.backends import compile_c
 from support.oracles import map_tensors
 
@@ -31,6 +32,22 @@ def test_the_library_needs_no_python_torch_or_cuda_library():
     assert isinstance(Library(str(LIBRARY_PATH)), Library)
     needed = subprocess.check_output(["readelf", "--dynamic", LIBRARY_PATH], text=True)
     assert not re.search(r"NEEDED.*(python|torch|c10|cuda|cublas)", needed)
+
+
+def test_what_torchs_attention_returns_is_not_copied(install):
+    name, addresses = "scaled_dot_product_attention", []
+
+    def on_the_cpu(q, k, v, mask, is_causal, scale):
+        result = (q @ k.mT * scale).softmax(-1) @ v
+        addresses.append(result.data_ptr())
+        return result
+
+    install("acme", Implementation(name, 21, prepare=_attention._dense(lambda *_: on_the_cpu)))
+    q, out = torch.randn(2, 1, 2, 5, 8)
+    given = {"query": q, "key": q, "value": q, "scale": -0.5, "config": pinned(21)}
+    assert ops.scaled_dot_product_attention(**given).data_ptr() == addresses[-1]
+    ops.scaled_dot_product_attention(**given, out=out)
+    torch.testing.assert_close(out, ops.scaled_dot_product_attention(q, q, q, scale=-0.5))
 
 
 def test_without_a_gpu_it_says_why():
@@ -58,7 +75,7 @@ def test_with_a_gpu_it_lists_its_slots():
     counts = {index: len(names) for index, names in status["slots"].items()}
     assert (status["available"], counts) == (
         True,
-        {"0": len(DECLARATIONS) - 1, "1": 6, "2": 2, "3": 1},
+        {"0": len(nvidia_versions()) - 1, "1": 6, "2": 2, "3": 1},
     )
 
 

@@ -49,7 +49,8 @@ def test_draws_follow_the_distribution(target, name, order, top_k, top_p, temper
 @pytest.mark.parametrize("target", [TARGETS[1], GPU_TARGETS[1]])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("order", ["top_k_first", "joint"])
-def test_a_kernel_draws_the_tokens_of_slot_8(target, name, dtype, order):
+@pytest.mark.parametrize("has_min_p", [False, True])
+def test_a_kernel_draws_the_tokens_of_slot_8(target, name, dtype, order, has_min_p):
     rng = random.Random(order)
     for vocabulary in (2, 577, 5000, *((20011,) if target.device == "cpu" else (50257, 131072))):
         logits = rng.choice([0.3, 4]) * target.randn(24, vocabulary, dtype=dtype) - 3
@@ -57,12 +58,11 @@ def test_a_kernel_draws_the_tokens_of_slot_8(target, name, dtype, order):
         top_p = torch.tensor(rng.choices([1e-4, 0.3, 0.9, 1], k=24))
         min_p = torch.tensor(rng.choices([0, 0.01, 0.5, 2], k=24), device=target.device)
         arguments = logits, top_k.to(target.device), top_p.to(target.device), None, order
-        for options in ({}, {"min_p": min_p}):
-            wanted, actual = (
-                side.call(name, *arguments, seed=3, temperature=0.8, **options)
-                for side in (Target(target.device), target)
-            )
-            assert actual.tolist() == wanted.tolist()
+        options = {"seed": 3, "temperature": 0.8, "min_p": min_p if has_min_p else None}
+        wanted, actual = (
+            side.call(name, *arguments, **options) for side in (Target(target.device), target)
+        )
+        assert actual.tolist() == wanted.tolist()
 
 
 @sampler

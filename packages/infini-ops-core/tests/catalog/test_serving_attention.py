@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import infini.ops as ops
 from infini.ops._backends.triton import attention as triton_attention
 from infini.ops.plugin import Implementation
-from support import TRITON_TARGETS, UNSANITIZED_TARGETS, capture, pinned
+from support import GPU_TARGETS, TRITON_TARGETS, UNSANITIZED_TARGETS, capture, pinned
 from support.layouts import aligned_layout
 from support.transformer_oracles import run_and_check, run_guarded
 
@@ -51,7 +51,7 @@ def test_an_fp8_cache_is_read_as_it_was_written(target, name, kind):
 
 @pytest.mark.parametrize("name", ["reshape_and_cache_flash"])
 @pytest.mark.parametrize(("kind", "fp8"), [("fp8", E4M3), ("fp8_e5m2", torch.float8_e5m2)])
-@pytest.mark.parametrize("target", TRITON_TARGETS)
+@pytest.mark.parametrize("target", [*TRITON_TARGETS, GPU_TARGETS[1]])
 def test_every_fp8_rounding(target, name, kind, fp8):
     codes = torch.arange(256, dtype=torch.uint8).view(fp8).float().sort().values
     ties = ((codes + codes.roll(1)) / 2).nan_to_num(3e38)

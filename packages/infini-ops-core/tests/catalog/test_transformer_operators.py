@@ -43,7 +43,9 @@ def samples(name, target, dtype=torch.float32):
 
 def typical_sample(name, target):
     """One that every slot takes."""
-    return list(samples(name, target, torch.bfloat16))[0 if name in ATTENTIONS else -2]
+    every = samples(name, target, torch.bfloat16)
+    released = [keywords for keywords in every if not keywords.keys() & {"min_p", "mrope_section"}]
+    return released[0 if name in ATTENTIONS else -2]
 
 
 @each_operator
@@ -274,7 +276,7 @@ def out_of_range_calls(device):
 @only("embedding", "rotary_embedding", "reshape_and_cache_flash")
 def test_an_index_past_the_end_raises_on_the_cpu_and_is_skipped_elsewhere(target, name, request):
     arguments, changed, wanted = out_of_range_calls(target.device)[name]
-    if target.device == "cpu" and not target.is_interpreted:
+    if target.device == "cpu" and target.maker in ("torch", "cpu"):
         before = changed.clone()
         with pytest.raises(IndexError, match=f"`{name}`.*must be") as caught:
             target.call(name, *arguments)

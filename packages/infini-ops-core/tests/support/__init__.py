@@ -3,8 +3,11 @@
 import contextlib
 import functools
 import gc
+import importlib.util
+import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +17,7 @@ from infini.ops._backends import cpu, triton
 from infini.ops._cases.accuracy import Expected
 from infini.ops._registry.operators import DECLARATIONS
 from infini.ops.declare._dtypes import FP8
+from infini.ops.plugin import Library
 from support.processes import run_python
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -38,8 +42,9 @@ _DECLINES = {
     "|each head must be dense|`weight` of dense rows|tensors of one dtype|dense and aligned",
     "vendor": f"takes no ({_RARE}|`attn_mask`|`max_norm`|empty `q`)|`softmax`.*no dtype"
     "|dense and aligned along|16-bit factors only|must flatten"
-    "|written for schema version 1|16-bit heads of 64|each head must be dense|four dimensions only",
+    "|written for schema version 1|16-bit heads of|each head must be dense|four dimensions only",
 }
+EMULATED_LIBRARY = os.environ.get("EMULATED_LIBRARY")  # From `ci/emulate`.
 GPU = pytest.mark.gpu
 DEVICES = ["cpu", pytest.param("cuda", marks=GPU)]
 
@@ -66,6 +71,20 @@ def float_samples(declaration, make):
             yield keywords
 
 
+@functools.cache
+def nvidia_library():
+    package = importlib.util.find_spec("infini_ops_nvidia")
+    built = package and Path(package.origin).with_name("libinfini_ops_nvidia.so")
+    return built and Library(str(EMULATED_LIBRARY or built))
+
+
+@functools.cache
+def nvidia_versions():
+    """The schema version of each operator that it has a kernel for."""
+    entries = nvidia_library().implementations() if nvidia_library() else ()
+    return {entry.operator: entry.schema_version for entry in entries}
+
+
 def pinned(index):
     return ops.Config(implementation_index=index, strict=True)
 
@@ -83,6 +102,7 @@ class Target:
 
     def lacks(self, name):
         served = {"triton": TRITON, "cpu": CPU_KERNELS}.get(self.maker, DECLARATIONS)
+        served = nvidia_versions() if self.maker == "vendor" else served
         return name in DECLARATIONS and name not in served
 
     def slot(self, name):
@@ -132,6 +152,10 @@ GPU_TARGETS = [
 ]
 # For graphs, long sleeps and huge tensors, which do not suit `compute-sanitizer`.
 UNSANITIZED_TARGETS = [pytest.param(*p.values, id=p.id, marks=GPU) for p in GPU_TARGETS]
+if EMULATED_LIBRARY:
+    GPU_TARGETS[1] = pytest.param(
+        Target("cpu", "vendor"), id="emulated", marks=pytest.mark.emulated
+    )
 TARGETS = [
     pytest.param(Target("cpu"), id="cpu-torch"),
     pytest.param(Target("cpu", "cpu"), id="cpu-kernels"),

@@ -8,7 +8,7 @@ from infini.ops import _native, plugin
 from infini.ops._registry.operators import DECLARATIONS
 from infini.ops._registry.registry import REGISTRY
 from infini.ops.plugin import Implementation, Library
-from support import TARGETS
+from support import EMULATED_LIBRARY, TARGETS, nvidia_library
 from support.backends import NATIVE_SLOT, compile_native_backend, compile_recorder, make_backend
 
 _NUMBERS = itertools.count()
@@ -44,6 +44,22 @@ def without_cpu_kernels(monkeypatch):
     REGISTRY.forget_platforms()
     yield
     REGISTRY.forget_platforms()
+
+
+@pytest.fixture
+def emulated(unreadable):
+    """NVIDIA's kernels take the CPU's slot 0. Gives what sets the GPU that they find."""
+    from infini_ops_nvidia._sampling import with_conversions
+
+    def pose(**facts):
+        for name, value in facts.items():
+            ctypes.c_int.in_dll(ctypes.CDLL(EMULATED_LIBRARY), f"emulated_{name}").value = value
+        _native.drop_all_plans()
+
+    owner = next(plugin for plugin in REGISTRY.plugins() if plugin.name == "cpu")
+    owner.implementations = [*map(with_conversions, nvidia_library().implementations())]
+    pose(multiprocessors=12, capability=90)
+    return pose
 
 
 @pytest.fixture

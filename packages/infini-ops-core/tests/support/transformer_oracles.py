@@ -7,6 +7,7 @@ import torch
 
 from infini.ops._registry.operators import DECLARATIONS
 from infini.ops.declare._declaration import REQUIRED
+from support import EMULATED_LIBRARY
 from support.oracles import assert_right, map_tensors
 
 
@@ -287,7 +288,7 @@ def expected(name, keywords):
     values = [key for key in ("v", "v_cache", "value") if keywords.get(key) is not None]
     if values and name != "reshape_and_cache_flash":
         model = keywords.get("q", keywords[values[0]])
-        if model.is_cuda and model.element_size() == 2:
+        if (model.is_cuda or EMULATED_LIBRARY) and model.element_size() == 2:
             # Tensor cores take the weights in 16 bits, each off by up to half a unit.
             sizes = {key: keywords[key].float().abs().to(keywords[key].dtype) for key in values}
             sizes = _apply_oracle(name, keywords | sizes)

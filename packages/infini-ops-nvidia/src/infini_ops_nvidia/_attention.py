@@ -18,7 +18,7 @@ from infini.ops.plugin import Call, Implementation
 
 # Takes `q`, `k` and `v` of `[B, heads, S, D]`, a mask, `is_causal` and the scale.
 Kernel = Callable[..., Tensor]
-Run = Callable[..., None]
+Run = Callable[..., Tensor | None]
 
 _OPTIONS = ("k", "cache_seqlens", "cache_batch_idx", "cache_leftpad", "block_table", "alibi_slopes")
 _BIAS_ALIGNMENT = 16
@@ -87,11 +87,11 @@ def _choose_own(q: Tensor, k: Tensor, v: Tensor, mask: Any, is_causal: bool) -> 
     return "torch has no fused kernel for this call"
 
 
-def _attend(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> None:
-    mask, is_causal, scale, out = rest
+def _attend(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+    mask, is_causal, scale = rest
     if scale is not None and scale <= 0:  # Fused kernels may find the maximum before scaling.
         q, scale = (-q, -scale) if scale else (q * 0, 1)
-    out.copy_(kernel(q, k, v, mask, bool(is_causal), scale))
+    return kernel(q, k, v, mask, bool(is_causal), scale)
 
 
 def _dense(choose: Callable[..., Kernel | str]) -> Callable[[Call, str], Run | str]:
@@ -103,9 +103,9 @@ def _dense(choose: Callable[..., Kernel | str]) -> Callable[[Call, str], Run | s
         if isinstance(kernel, str):
             return kernel
 
-        def run(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> None:
-            mask, _, is_causal, scale, _, out = rest
-            _attend(kernel, q, k, v, mask, is_causal, scale, out)
+        def run(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+            mask, _, is_causal, scale = rest[:4]
+            return _attend(kernel, q, k, v, mask, is_causal, scale)
 
         return run
 
@@ -128,7 +128,7 @@ def _prepare_cached(call: Call, variant: str) -> Run | str:
 
     def run(*arguments: Any) -> None:
         q, k, v, out = (arguments[i].transpose(1, 2) for i in (0, 1, 2, -2))
-        _attend(_cudnn, q, k, v, None, is_causal, arguments[12], out)
+        out.copy_(_attend(_cudnn, q, k, v, None, is_causal, arguments[12]))
 
     q, k, v = (tensor.transpose(1, 2) for tensor in call.arguments[:3])
     kernel = _why_not(q, k, v) or _choose_cudnn(q, k, v, None, is_causal)

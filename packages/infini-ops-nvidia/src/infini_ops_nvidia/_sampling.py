@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ _DTYPES = {
     "seed": torch.int64,
     "offset": torch.int64,
     "temperature": torch.float32,
+    "min_p": torch.float32,
 }
 _SIGN = 1 << 63
 
@@ -31,17 +34,15 @@ def _for_kernel(value: Any, dtype: torch.dtype, device: torch.device) -> Any:
     return None if value is None else float(value)
 
 
-def _convert_and_sample(*arguments: Any) -> None:
-    logits, top_k, top_p, indices, order, _, check_nan, seed, offset, out, temperature = arguments
-    if check_nan and logits.isnan().any():
+def _convert_and_sample(names: Iterable[str], *arguments: Any) -> None:
+    given, logits = dict(zip(names, arguments, strict=False)), arguments[0]
+    if given.pop("check_nan") and logits.isnan().any():
         raise ValueError("`logits` holds NaN")
-    if seed is None:  # As slot 8 draws it. A graph advances torch's generator on replay.
-        seed = torch.randint(-_SIGN, _SIGN - 1, (1,), device=logits.device)
-    given = zip(_DTYPES.items(), (top_k, top_p, seed, offset, temperature), strict=True)
-    settings = {name: _for_kernel(value, dtype, logits.device) for (name, dtype), value in given}
-    getattr(ops, _NAME)(
-        logits, indices=indices, filter_apply_order=order, out=out, **settings, config=_KERNEL
-    )
+    if given["seed"] is None:  # As slot 8 draws it. A graph advances torch's generator on replay.
+        given["seed"] = torch.randint(-_SIGN, _SIGN - 1, (1,), device=logits.device)
+    for name in given.keys() & _DTYPES:
+        given[name] = _for_kernel(given[name], _DTYPES[name], logits.device)
+    getattr(ops, _NAME)(**given, config=_KERNEL)
 
 
 def _declines(call: Call) -> str | None:
@@ -59,6 +60,8 @@ def with_conversions(compiled: Implementation) -> Implementation:
     def prepare(call: Call, variant: str) -> Any:
         # Past `_declines`, the kernel turns down only what `_convert_and_sample` mends.
         kernel = library.prepare(call, 0, variant)
-        return _convert_and_sample if isinstance(kernel, str) else kernel
+        if isinstance(kernel, str):
+            return functools.partial(_convert_and_sample, call.declaration.positions)
+        return kernel
 
     return dataclasses.replace(compiled, library=None, prepare=prepare, declines=_declines)
