@@ -21,7 +21,7 @@ struct AttentionRoles {
   bool is_packed() const { return q_offsets != kAbsent; }
 
   // Declines the options that have no role.
-  static AttentionRoles Of(const Request& request) {
+  static AttentionRoles Of(const Request& request, bool takes_mask = false) {
     const InfiniOpsValue* values = request.call.values;
     const auto refuse = [&](int position, const char* name) {
       if (!IsNone(values[position]))
@@ -47,7 +47,7 @@ struct AttentionRoles {
               kTreeMask};
     }
     using namespace op::scaled_dot_product_attention;
-    refuse(kAttnMask, "attn_mask");
+    if (!takes_mask) refuse(kAttnMask, "attn_mask");
     if (NumberOf(values[kDropoutP]) != 0) Decline("takes no `dropout_p`");
     return {kOut, kScale, kIsCausal};
   }
