@@ -43,6 +43,8 @@ TARGETS: dict[str, dict[int, tuple[float | None, float | None]]] = {
     "Qwen3-0.6B": {1: (1000, 1800), 32: (None, None)},
     "Gemma-3-12B": {1: (105, 122)},
     "Qwen3-30B-A3B": {1: (260, 400), 32: (1300, 1800)},
+    "DeepSeek-V2-Lite": {1: (300, 480)},
+    "gpt-oss-20b": {1: (270, 370)},
     SMALL: {1: (None, None)},
 }
 

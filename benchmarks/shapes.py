@@ -30,6 +30,19 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
             "norm_topk_prob": True,
         },
     ),
+    "DeepSeek-V2-Lite": (
+        "deepseek_v2",
+        (27, 2048, 16, 16, 64, 10944, 102400),
+        {
+            "q_lora_rank": None,
+            "n_routed_experts": 64,
+            "n_shared_experts": 2,
+            "num_experts_per_tok": 6,
+            "moe_intermediate_size": 1408,
+            "first_k_dense_replace": 1,
+        },
+    ),
+    "gpt-oss-20b": ("gpt_oss", (24, 2880, 64, 8, 64, 2880, 201088), {"num_local_experts": 32}),
 }
 
 
