@@ -32,14 +32,14 @@ __device__ inline uint32_t SharedAddress(const void* pointer) {
 // Rows that no other block wants leave L2 first.
 enum class Reuse { kNone, kLikely };
 
+// Zeros if `wanted` is 0.
 template <Reuse kReuse>
-__device__ void CopyPack(uint32_t target, uint64_t row, int offset,
-                         bool is_past = false) {
+__device__ void CopyPackIf(uint64_t wanted, uint32_t target, uint64_t source) {
 #define INFINI_OPS_COPY(setup, hint, policy)                                  \
-  asm volatile("{.reg .pred is_zero; setp.eq.b32 is_zero, %2, 1;\n" setup     \
+  asm volatile("{.reg .pred is_zero; setp.eq.b64 is_zero, %2, 0;\n" setup     \
                "cp.async.cg.shared.global" hint                               \
                ".L2::128B [%0], [%1], 16, is_zero" policy ";}" ::"r"(target), \
-               "l"(row + offset), "r"(int{row == 0 || is_past})               \
+               "l"(source), "l"(wanted)                                       \
                : "memory")
   if constexpr (kReuse == Reuse::kNone) {
     INFINI_OPS_COPY(
@@ -50,6 +50,11 @@ __device__ void CopyPack(uint32_t target, uint64_t row, int offset,
     INFINI_OPS_COPY("", "", "");
   }
 #undef INFINI_OPS_COPY
+}
+
+template <Reuse kReuse>
+__device__ void CopyPack(uint32_t target, uint64_t row, int offset) {
+  CopyPackIf<kReuse>(row, target, row + offset);
 }
 
 // A warp copies `kCount` rows of the matrix of `kRows` at `target`, from row
@@ -66,10 +71,11 @@ __device__ void CopyRows(uint32_t target, int first, const char* own_row,
 #pragma unroll
     for (int panel = 0; panel < PanelsOf(kRowBytes); ++panel) {
       const int offset = lane % 8 * 16 + panel * kPanelRowBytes;
-      CopyPack<kReuse>(target +
-                           PackOffset<kRows>(first + i + lane / 8, lane % 8) +
-                           panel * kRows * kPanelRowBytes,
-                       source, offset, offset >= bytes);
+      CopyPackIf<kReuse>(source != 0 && offset < bytes,
+                         target +
+                             PackOffset<kRows>(first + i + lane / 8, lane % 8) +
+                             panel * kRows * kPanelRowBytes,
+                         source + offset);
     }
   }
 }
