@@ -83,9 +83,11 @@ def test_a_fault_in_any_written_tensor_is_caught(install, name):
     keywords = list(float_samples(declaration, lambda *shape: torch.randn(shape)))[-1]
     faulty = [
         rival(name, 21 + i, lambda *arguments, at=declaration.positions[key]: arguments[at].add_(1))
-        for i, key in enumerate(expected(name, keywords))
+        for i, (key, values) in enumerate(expected(name, keywords).items())
+        if values.numel()  # `s_dmask` has no element to get wrong.
     ]
-    install("acme", *faulty, Implementation(name, 30, lambda *arguments: None))
+    idle = Implementation(name, 30, lambda *_: None, schema_version=declaration.schema_version)
+    install("acme", *faulty, idle)
     choice = ops.explain(getattr(ops, name), **keywords)
     assert list(choice.timings) == [8]
     assert ["wrong result" in why for why in choice.declined.values()] == [True] * (len(faulty) + 1)
