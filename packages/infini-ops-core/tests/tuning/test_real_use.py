@@ -269,9 +269,11 @@ def test_a_new_prompt_length_reaches_no_cudnn(depth, masked, mode):
     [pytest.param("cpu", marks=INTERPRETED), pytest.param("cuda", marks=[GPU, pytest.mark.triton])],
 )
 @pytest.mark.parametrize("mode", ["off", "frozen"])
-def test_unmeasured_attention_is_fused(device, mode):
+@pytest.mark.parametrize("depth", [24, 96])
+def test_unmeasured_attention_is_fused(device, mode, depth):
     # A call that slot 0 declines on either device.
-    q, offsets = torch.randn(17, 1, 24, device=device).half(), torch.tensor([0, 17], device=device)
+    q = torch.randn(17, 1, depth, device=device).half()
+    offsets = torch.tensor([0, 17], device=device)
     with ops.tuning.mode(mode):
         for slopes in (None, torch.ones(1, device=device)):
             given = (q, q, q, offsets, offsets, slopes, None, 17, 17)
