@@ -11,10 +11,10 @@ import infini.ops as ops
 from infini.ops._backends.triton import attention as triton_attention
 from infini.ops.plugin import Implementation
 from support import GPU_TARGETS, TRITON_TARGETS, UNSANITIZED_TARGETS, capture, pinned
+from support.attention_problems import KVCACHE, VARLEN
 from support.layouts import aligned_layout
 from support.transformer_oracles import run_and_check, run_guarded
 
-VARLEN, KVCACHE = "flash_attn_varlen_func", "flash_attn_with_kvcache"
 E4M3, INF = torch.float8_e4m3fn, math.inf
 decoding = pytest.mark.parametrize("name", [KVCACHE])
 

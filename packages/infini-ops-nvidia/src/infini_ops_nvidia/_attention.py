@@ -87,8 +87,9 @@ def _choose_own(q: Tensor, k: Tensor, v: Tensor, mask: Any, is_causal: bool) -> 
     return "torch has no fused kernel for this call"
 
 
-def _attend(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
-    mask, is_causal, scale = rest
+def _attend(
+    kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, mask: Any, is_causal: Any, scale: Any
+) -> Tensor:
     if scale is not None and scale <= 0:  # Fused kernels may find the maximum before scaling.
         q, scale = (-q, -scale) if scale else (q * 0, 1)
     return kernel(q, k, v, mask, bool(is_causal), scale)

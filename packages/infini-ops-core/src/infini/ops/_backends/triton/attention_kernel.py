@@ -253,16 +253,16 @@ def attention(
 
     row, dim = tile * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, PADDED_DEPTH)
     query, head = row // GROUP, kv_head * GROUP + row % GROUP
-    in_depth = dim[None, :] < DEPTH
-    mask = (query < count)[:, None] & in_depth
+    is_row, in_depth = (query < count)[:, None], dim[None, :] < DEPTH
+    mask = is_row & in_depth
     rows = tl.load(_heads(q, q_strides, sequence, first_token + query, head, dim), mask, 0.0)
     if TAIL > 0:
         tail = PADDED_DEPTH + tl.arange(0, TAIL)
         in_tail = tail[None, :] < DEPTH
         places = _heads(q, q_strides, sequence, first_token + query, head, tail)
-        row_tails = tl.load(places, (query < count)[:, None] & in_tail, 0.0)
+        row_tails = tl.load(places, is_row & in_tail, 0.0)
     column = tl.arange(0, PADDED_WIDTH)
-    in_width, is_row = column[None, :] < WIDTH, (query < count)[:, None]
+    in_width = column[None, :] < WIDTH
     k_scale = _descale(k_scales, k_scales_strides, sequence, kv_head, length > 0)
     v_scale = _descale(v_scales, v_scales_strides, sequence, kv_head, length > 0)
     if k_scales is not None:

@@ -136,14 +136,14 @@ def _attend(
     is_eager: bool, module: Any, q: Tensor, k: Any, v: Any, mask: Any, options: Any
 ) -> Tensor | None:
     scoring = {"softmax_scale": options.get("scaling"), "softcap": options.get("softcap") or 0}
-    scoring["sinks"], result = options.get("s_aux"), None
+    scoring["sinks"] = options.get("s_aux")
     if "write_index" in options:
         return _continuous(module, q, computed(k), computed(v), options, **scoring)
-    if (
-        q.shape[2] == 1
-        and (result := _decode_as_stored(module, q, k, v, mask, **scoring)) is not None
-    ):
-        return result  # type: ignore[no-any-return]
+    result: Tensor | None = None
+    if q.shape[2] == 1:
+        result = _decode_as_stored(module, q, k, v, mask, **scoring)
+    if result is not None:
+        return result
     k, v = computed((k, v))
     if q.shape[2] > 1 and mask is not None and _are_uniform(q, k, mask):
         result = _prefill(module, q, k, v, mask, options.get("sliding_window"), **scoring)
