@@ -95,12 +95,7 @@ def pytest_runtest_call(item):
     from support import SERVED
 
     SERVED.clear()
-    try:
-        result = yield
-    except NotImplementedError as error:
-        if re.search("`nvidia`.* written for schema version", str(error)):
-            pytest.skip("NVIDIA's kernel lacks an option that this test needs")
-        raise
+    result = yield
     if SERVED and not any(SERVED):
         pytest.fail("the slot declined every call, so this test showed nothing of it")
     return result

@@ -170,8 +170,11 @@ def dense_rows() -> Iterator[Row]:
         batch, _, tokens, _ = shape
         lengths = integers(between(tokens // 2, tokens, batch)).view(-1, 1, 1, 1)
         mask = torch.arange(tokens, device="cuda") < lengths if is_padded else None
-        sets = [(*randn(3, *shape), mask) for _ in range(CALLS)]
-        sides = (over(side.scaled_dot_product_attention, sets) for side in (ops, functional))
+        sets = [tuple(randn(3, *shape)) for _ in range(CALLS)]
+        sides = (
+            over(side.scaled_dot_product_attention, sets, attn_mask=mask)
+            for side in (ops, functional)
+        )
         yield compared(f"{list(shape)}{', with key padding' * is_padded}", (0.98, 1.1), *sides)
 
 

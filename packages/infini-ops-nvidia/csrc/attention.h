@@ -9,7 +9,8 @@
 #include "driver.h"
 #include "indices.h"
 #include "kernel.h"
-#include "walk.h"
+#include "reals.h"
+#include "small_divisor.h"
 
 namespace infini_ops {
 
@@ -40,9 +41,30 @@ struct CacheSlot {
   int token;
 };
 
+enum class CacheFormat : uint8_t { kLikeQueries, kE4m3, kE5m2 };
+
+// Bytes that are 0 where a query does not see a key. They start at the key that
+// query 0 is aligned with, so they are a tree of drafts or a padding mask.
+struct KeyMask {
+  const char* data;  // May be null.
+  int64_t batch_step, query_step, key_step;
+
+#ifdef __CUDACC__
+  __device__ bool Hides(int sequence, int query, int column) const {
+    return column >= 0 && !data[sequence * batch_step + query * query_step +
+                                column * key_step];
+  }
+#endif
+};
+
 struct AttentionProblem {
   HeadTensor q, k, v, out, lse;  // `lse.data` may be null.
-  int batch, heads, group, depth;
+  int batch;
+  SmallDivisor kv_heads, group;
+  int depth, width;  // Of a key and of a value.
+  FloatType type;
+  CacheFormat format;
+  Reals sinks, k_scales, v_scales;
   int queries;  // Of each sequence, or of all if they are packed.
   bool is_packed;
   Indices q_offsets, k_offsets;
@@ -52,13 +74,14 @@ struct AttentionProblem {
   Indices table;
   int64_t table_column_step;
   int blocks, capacity;
-  Divisor block_size;
+  SmallDivisor block_size;
   Indices lengths;  // Before `appended`. If absent, all are `known_length`.
   int known_length, appended;
 
   int left, right;  // How far from its diagonal a query sees.
   bool is_top_left;
   float scale, softcap;
+  KeyMask mask;
 
 #ifdef __CUDACC__
   __device__ static int Clamp(int64_t value, int least, int most) {
@@ -67,9 +90,11 @@ struct AttentionProblem {
 
   __device__ KeyRange KeysOf(int sequence) const {
     if (is_packed) {
-      const int64_t start = k_offsets[sequence];
+      const int64_t start = k_offsets.data ? k_offsets[sequence] : 0;
       return {table.data ? 0 : Clamp(start, -kMaxLength, kMaxLength),
-              Clamp(k_offsets[sequence + 1] - start, 0, capacity)};
+              Clamp(lengths.data ? lengths[sequence]
+                                 : k_offsets[sequence + 1] - start,
+                    0, capacity)};
     }
     const int known = lengths.data
                           ? Clamp(lengths[sequence], -kMaxLength, kMaxLength)
@@ -86,30 +111,32 @@ struct AttentionProblem {
   // waits for it before `Address`.
   __device__ CacheSlot Locate(int sequence, int position, bool wanted) const {
     const bool is_inside = wanted && position >= 0 && position < capacity;
-    const int column = block_size.Divide(uint32_t(position));
+    const int column = block_size.Divide(position);
     const auto* entry = reinterpret_cast<const uint32_t*>(
         table.data + sequence * table.step + column * table_column_step);
     const uint32_t own = is_inside ? sequence : ~0u;
     const bool is_listed = is_inside && table.data != nullptr;
     return {is_listed ? entry[0] : own,
             is_listed && table.is_wide ? entry[1] : 0,
-            position - column * int(block_size.value)};
+            block_size.Remainder(position)};
+  }
+
+  __device__ bool Exists(CacheSlot slot) const {
+    return slot.block < blocks && slot.high_word == 0;
   }
 
   // Null for a slot that does not exist.
   __device__ char* Address(const HeadTensor& cache, CacheSlot slot,
                            int head) const {
-    return slot.block < blocks && slot.high_word == 0
-               ? cache.At(slot.block, slot.token, head)
-               : nullptr;
+    return Exists(slot) ? cache.At(slot.block, slot.token, head) : nullptr;
   }
 
   // From dot products, in place.
   template <int kCount>
-  __device__ void Score(float (&products)[kCount]) const {
+  __device__ void Score(float (&products)[kCount], float factor) const {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) products[i] *= scale;
-    if (!(softcap > 0)) return;
+    for (int i = 0; i < kCount; ++i) products[i] *= factor;
+    if (__builtin_expect(!(softcap > 0), true)) return;
     const float rate = 2 / softcap;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -132,16 +159,21 @@ class AttentionMethod {
 
 using AttentionMethodPtr = std::unique_ptr<AttentionMethod>;
 
-// For few queries. Keys are split to give each multiprocessor about `load`
-// blocks.
+inline constexpr int kMaxHead = 256, kMaxLatents = 512, kMaxLatentHead = 576;
+
+// For sequences of about `rows` queries and heads that share keys, at most 32.
+// Each multiprocessor gets about `load` blocks.
 AttentionMethodPtr MakeSplitAttention(const AttentionProblem& problem,
-                                      FloatType type, const DeviceFacts& device,
+                                      const DeviceFacts& device, int rows,
                                       int load);
 
-// For many queries, on compute capability 9.0 alone.
+// For any other.
 AttentionMethodPtr MakeTiledAttention(const AttentionProblem& problem,
-                                      FloatType type,
                                       const DeviceFacts& device);
+
+// The same, on compute capability 9.0 alone.
+AttentionMethodPtr MakeHopperAttention(const AttentionProblem& problem,
+                                       const DeviceFacts& device);
 
 // Writes `[batch, appended]` new tokens to the end of each sequence.
 class CacheAppend {

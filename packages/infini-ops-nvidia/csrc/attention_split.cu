@@ -1,5 +1,5 @@
 // Attention for decoding. A block takes 8 rows, each a query and a head that
-// share keys, over a stretch of the sequence; a second kernel joins stretches.
+// share keys, over a piece of the sequence.
 //
 // Each warp streams its own keys through shared memory. They are the tensor
 // cores' wide operand, so the products are the transposed ones: keys by rows,
@@ -7,7 +7,7 @@
 
 #include <algorithm>
 
-#include "attention.h"
+#include "attention_schedule.cuh"
 #include "row_copy.cuh"
 
 namespace infini_ops {
@@ -16,51 +16,63 @@ namespace {
 constexpr int kRows = 8;
 constexpr int kWarpKeys = 16;
 constexpr int kStages = 2;
-constexpr int kMaxSplits = 128;
-constexpr int kMinSplitKeys = 128;
-
-// So that a block fits the 99 KiB of shared memory that the smallest GPUs have.
-__host__ __device__ constexpr int WarpsFor(int depth) {
-  return depth > 128 ? 2 : 4;
-}
-__host__ __device__ constexpr int StageBytes(int depth) {
-  return 2 * kWarpKeys * depth * 2;
-}
-
-// Weights are `exp2(score - peak)`, with scores in base 2.
-struct Mass {
-  float peak, sum;
-};
+constexpr Pace kPace{kRows, kWarpKeys, 8, 128};
 
 struct SplitArguments {
   AttentionProblem problem;
-  int splits, row_tiles;
+  Schedule schedule;
   bool leaves_room;  // For its neighbours on the stream to overlap it.
-  float* sums;       // `[batch, queries, heads, splits, depth]`
-  Mass* masses;      // `[batch, queries, heads, splits]`
 };
 
-// A block's share of the problem.
-struct Part {
-  int first_row, rows, kv_head, split, sequence, group;
+// Heads of up to `kDepthValue` elements, in a cache of that format.
+template <typename Element, int kDepthValue, CacheFormat kFormat>
+struct Heads {
+  using T = Element;
+  static constexpr int kDepth = kDepthValue;
+  static constexpr bool kIsFp8 = kFormat != CacheFormat::kLikeQueries;
+  // Fp8 becomes fp16 in one instruction, and bf16 in four.
+  using Factor = std::conditional_t<kIsFp8, Half, T>;
+  static constexpr int kBytes = kIsFp8 ? 1 : 2, kRowBytes = kDepth * kBytes;
+  static constexpr int kStageBytes =
+      2 * kWarpKeys * PanelsOf(kRowBytes) * kPanelRowBytes;
+  // So that a block fits the 99 KiB of shared memory of the smallest GPUs.
+  static constexpr int kWarps = kRowBytes > 256 ? 2 : 4;
 
-  __device__ explicit Part(const SplitArguments& a) : group(a.problem.group) {
-    uint32_t rest = blockIdx.x;
-    const auto take = [&](uint32_t count) {
-      const int part = rest % count;
-      rest /= count;
-      return part;
-    };
-    first_row = take(a.row_tiles) * kRows;
-    kv_head = take(a.problem.heads / group);
-    split = take(a.splits);
-    sequence = rest;
-    rows = min(kRows, a.problem.queries * group - first_row);
+  // What a warp leaves in its shared memory.
+  struct Result {
+    float sums[kRows][kDepth + 4];
+    Mass masses[kRows];
+    char unused[kStages * kStageBytes - sizeof(sums) - sizeof(masses)];
+  };
+
+  // The `j`th 16 elements of 16 keys. In fp8 a lane has four neighbours, and so
+  // it must of the query.
+  __device__ static uint4 Keys(const uint4* loaded, int j) {
+    if constexpr (!kIsFp8) return loaded[j];
+    const uint4& both = loaded[j / 2];
+    const uint2 upper = Wide(j % 2 ? both.z : both.x),
+                lower = Wide(j % 2 ? both.w : both.y);
+    return {upper.x, lower.x, upper.y, lower.y};
+  }
+  __device__ static int QueryWord(int t, int half) {
+    return kIsFp8 ? 2 * t + half : t + 4 * half;
   }
 
-  __device__ int query(int row) const { return (first_row + row) / group; }
-  __device__ int head(int row) const {
-    return kv_head * group + (first_row + row) % group;
+  // Likewise of the values, transposed. In fp8, rows `g` and `g + 8` stand for
+  // neighbouring elements.
+  __device__ static uint4 Values(const uint4* loaded, int j) {
+    if constexpr (!kIsFp8) return loaded[j];
+    const uint4& both = loaded[j / 2];
+    const uint2 early = Wide(__byte_perm(j % 2 ? both.y : both.x, 0, 0x3120)),
+                late = Wide(__byte_perm(j % 2 ? both.w : both.z, 0, 0x3120));
+    return {early.x, early.y, late.x, late.y};
+  }
+  __device__ static int Column(int g, int half) {
+    return kIsFp8 ? 2 * g + half : g + 8 * half;
+  }
+
+  __device__ static uint2 Wide(uint32_t bytes) {
+    return Widen<Half, kFormat == CacheFormat::kE5m2>(bytes);
   }
 };
 
@@ -69,146 +81,143 @@ __device__ uint32_t Transpose8x8(uint32_t pair) {
   return pair;
 }
 
-template <typename T>
-__device__ void Finish(const AttentionProblem& p, int sequence, int query,
-                       int head, int dim, float sum, Mass mass) {
-  const bool is_empty = mass.sum == 0;
-  reinterpret_cast<T*>(p.out.At(sequence, query, head))[dim] =
-      T(is_empty ? 0 : sum / mass.sum);
-  if (dim == 0 && p.lse.data != nullptr) {
-    *reinterpret_cast<float*>(p.lse.At(sequence, query, head)) =
-        is_empty ? INFINITY : (mass.peak + log2f(mass.sum)) * kLn2;
+// Four lanes' row of bf16 as fp16, scaled so that its largest element nearly
+// fills the range. Returns the power of two that undoes that.
+template <int kWords>
+__device__ float ToHalves(uint32_t (&row)[kWords]) {
+  uint32_t exponent = 15;
+#pragma unroll
+  for (uint32_t word : row)
+    exponent = max(exponent, max(word >> 23 & 0xFF, word >> 7 & 0xFF));
+  exponent = max(exponent, ShuffleXor(exponent, 1));
+  exponent = max(exponent, ShuffleXor(exponent, 2));
+  const float factor = __uint_as_float((2 * 127 + 14 - exponent) << 23);
+#pragma unroll
+  for (uint32_t& word : row) {
+    word = RoundPair<Half>(factor * __uint_as_float(word << 16),
+                           factor * __uint_as_float(word & 0xFFFF0000));
   }
+  return __uint_as_float((exponent - 14) << 23);
 }
 
-// What a warp leaves in its shared memory.
-template <int kDepth>
-struct WarpResult {
-  float sums[kRows][kDepth + 4];
-  Mass masses[kRows];
-  char unused[kStages * StageBytes(kDepth) - sizeof(sums) - sizeof(masses)];
-};
-
-template <typename T, int kDepth>
-__device__ void JoinWarps(const SplitArguments& a, const Part& part,
-                          const WarpResult<kDepth>* results) {
-  constexpr int kWarps = WarpsFor(kDepth);
+template <typename H>
+__device__ void JoinWarps(const SplitArguments& a, const Piece& piece,
+                          const typename H::Result* results) {
   const AttentionProblem& p = a.problem;
   const int lane = threadIdx.x % kWarpSize;
-  for (int row = threadIdx.x / kWarpSize; row < part.rows; row += kWarps) {
+#pragma unroll 1
+  for (int row = threadIdx.x / kWarpSize; row < piece.rows.count;
+       row += H::kWarps) {
     Mass total{kLowest, 0};
-    float shares[kWarps];
+    float shares[H::kWarps], factor = 0;
 #pragma unroll
-    for (int w = 0; w < kWarps; ++w)
+    for (int w = 0; w < H::kWarps; ++w)
       total.peak = fmaxf(total.peak, results[w].masses[row].peak);
 #pragma unroll
-    for (int w = 0; w < kWarps; ++w) {
+    for (int w = 0; w < H::kWarps; ++w) {
       shares[w] = Exp2(results[w].masses[row].peak - total.peak);
       total.sum += shares[w] * results[w].masses[row].sum;
     }
-    const int query = part.query(row), head = part.head(row);
-    const int64_t index =
-        ((int64_t{part.sequence} * p.queries + query) * p.heads + head) *
-            a.splits +
-        part.split;
-    if (a.splits > 1 && lane == 0) a.masses[index] = total;
+    const int64_t place = piece.stash + row;
+    if (piece.stash < 0) {
+      factor = piece.rows.Conclude(p, piece.kv_head, row, total, lane == 0);
+    } else if (lane == 0) {
+      a.schedule.masses[place] = total;
+    }
+    auto* out = reinterpret_cast<typename H::T*>(
+        piece.rows.In(p, p.out, piece.kv_head, row));
 #pragma unroll
-    for (int first = 0; first < kDepth; first += kWarpSize) {
+    for (int first = 0; first < H::kDepth; first += kWarpSize) {
+      const int column = first + lane;
       float sum = 0;
 #pragma unroll
-      for (int w = 0; w < kWarps; ++w)
-        sum += shares[w] * results[w].sums[row][first + lane];
-      if (a.splits > 1) {
-        a.sums[index * kDepth + first + lane] = sum;
+      for (int w = 0; w < H::kWarps; ++w)
+        sum += shares[w] * results[w].sums[row][column];
+      if (column >= p.width) continue;
+      if (piece.stash < 0) {
+        out[column] = total.sum == 0 ? 0 : sum * factor;
       } else {
-        Finish<T>(p, part.sequence, query, head, first + lane, sum, total);
+        a.schedule.sums[place * p.width + column] = sum;
       }
     }
   }
 }
 
-template <typename T, int kDepth>
-__global__ void __launch_bounds__(WarpsFor(kDepth) * kWarpSize, 1)
-    SplitKernel(const __grid_constant__ SplitArguments a) {
-  constexpr int kStride = WarpsFor(kDepth) * kWarpKeys,
-                kStageBytes = StageBytes(kDepth);
-  extern __shared__ __align__(128) char memory[];
-  auto* results = reinterpret_cast<WarpResult<kDepth>*>(memory);
-  const AttentionProblem& p = a.problem;
-  const Part part(a);
-  const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-  const int g = lane / 4, t = lane % 4;
-  const uint32_t ring = SharedAddress(results + warp);
-
-  WaitForPreviousKernel();
-  if (a.leaves_room) LetNextKernelStart();
-  const KeyRange keys = p.KeysOf(part.sequence);
-  const int diagonal = p.Diagonal(p.queries, keys);
-  const int first_seen = max(0, diagonal + part.query(0) - p.left);
-  const int end_seen = min(min(keys.length, p.capacity),
-                           diagonal + part.query(part.rows - 1) + p.right + 1);
-  const int pieces =
-      (max(0, end_seen - first_seen) + kWarpKeys - 1) / kWarpKeys;
-  const auto start_of = [&](int split) {
-    return first_seen +
-           (pieces / a.splits * split + min(split, pieces % a.splits)) *
-               kWarpKeys;
-  };
-  const int end = min(end_seen, start_of(part.split + 1));
+template <typename H>
+__device__ void Attend(const AttentionProblem& p, const Piece& piece,
+                       typename H::Result& result) {
+  using T = typename H::Factor;
+  constexpr int kStride = H::kWarps * kWarpKeys, kTerms = H::kDepth / 16,
+                kLoads = H::kRowBytes / 32;
+  const int lane = threadIdx.x % kWarpSize, g = lane / 4, t = lane % 4;
+  const int sequence = piece.rows.sequence, end = piece.end_key;
+  const uint32_t ring = SharedAddress(&result);
   const auto locate = [&](int base) {
     const int key = base + lane % kWarpKeys;
-    return p.Locate(part.sequence, key, key < end);
+    return p.Locate(sequence, piece.key_start + key, key < end);
   };
   const auto fetch = [&](int base, int stage, CacheSlot slot) {
     if (base < end) {
-      const uint32_t target = ring + stage * kStageBytes;
-      CopyRows<kWarpKeys, kWarpKeys, kDepth, Reuse::kNone>(
-          target, p.Address(p.k, slot, part.kv_head));
-      CopyRows<kWarpKeys, kWarpKeys, kDepth, Reuse::kNone>(
-          target + kStageBytes / 2, p.Address(p.v, slot, part.kv_head));
+      const uint32_t target = ring + stage * H::kStageBytes;
+      CopyRows<kWarpKeys, kWarpKeys, H::kRowBytes, Reuse::kNone>(
+          target, 0, p.Address(p.k, slot, piece.kv_head), p.depth * H::kBytes);
+      CopyRows<kWarpKeys, kWarpKeys, H::kRowBytes, Reuse::kNone>(
+          target + H::kStageBytes / 2, 0, p.Address(p.v, slot, piece.kv_head),
+          p.width * H::kBytes);
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
   };
 
-  int base = start_of(part.split) + warp * kWarpKeys;
+  int base = piece.first_key + threadIdx.x / kWarpSize * kWarpKeys;
   CacheSlot slots[kStages + 1];
 #pragma unroll
   for (int i = 0; i <= kStages; ++i) slots[i] = locate(base + i * kStride);
-  uint2 q[kDepth / 16] = {};
+  uint32_t q[2 * kTerms];
   const auto* own_q = reinterpret_cast<const uint32_t*>(
-                          p.q.At(part.sequence, part.query(g), part.head(g))) +
-                      t;
+      piece.rows.In(p, p.q, piece.kv_head, g));
 #pragma unroll
-  for (int j = 0; j < kDepth / 16; ++j) {
-    if (g < part.rows) q[j] = {own_q[8 * j], own_q[8 * j + 4]};
+  for (int i = 0; i < 2 * kTerms; ++i) {
+    const int word = i / 2 * 8 + H::QueryWord(t, i % 2);
+    q[i] = g < piece.rows.count && 2 * word < p.depth ? own_q[word] : 0;
   }
+  const float scale = p.scale * p.k_scales.At(sequence, piece.kv_head);
 #pragma unroll
   for (int i = 0; i < kStages; ++i) fetch(base + i * kStride, i, slots[i]);
 
   // This lane's two rows are `2 * t` and the next.
-  const int own_keys[2] = {diagonal + part.query(2 * t),
-                           diagonal + part.query(2 * t + 1)};
+  const int queries[2] = {
+      piece.rows.query(p, min(2 * t, piece.rows.count - 1)),
+      piece.rows.query(p, min(2 * t + 1, piece.rows.count - 1))};
+  float restore[2] = {1, 1};
+  if constexpr (!std::is_same_v<T, typename H::T>) {
+    const float own = ToHalves(q);
+#pragma unroll
+    for (int r = 0; r < 2; ++r)
+      restore[r] = __shfl_sync(~0u, own, 4 * (2 * t + r));
+  }
   Mass mass[2] = {{kLowest, 0}, {kLowest, 0}};
-  float sums[kDepth / 16][4] = {};
+  float sums[kTerms][4] = {};
   CacheSlot next = slots[kStages];
 #pragma unroll 1
   for (int stage = 0; base < end;
        base += kStride, stage = (stage + 1) % kStages) {
     asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 1) : "memory");
     __syncwarp();
-    const uint32_t k = ring + stage * kStageBytes, v = k + kStageBytes / 2;
+    const uint32_t k = ring + stage * H::kStageBytes,
+                   v = k + H::kStageBytes / 2;
     float halves[2][4] = {}, scores[4];
+    uint4 loaded[kLoads];
 #pragma unroll
-    for (int j = 0; j < kDepth / 16; ++j) {
-      MultiplyAdd<T>(halves[j % 2],
-                     LoadTile<false>(k + PackOffset<kWarpKeys>(
-                                             lane % 16, 2 * j + lane / 16)),
-                     q[j]);
-    }
-    uint4 values[kDepth / 16];
+    for (int j = 0; j < kLoads; ++j)
+      loaded[j] = LoadTile<false>(
+          k + PackOffset<kWarpKeys>(lane % 16, 2 * j + lane / 16));
 #pragma unroll
-    for (int j = 0; j < kDepth / 16; ++j) {
-      values[j] =
+    for (int j = 0; j < kTerms; ++j)
+      MultiplyAdd<T>(halves[j % 2], H::Keys(loaded, j),
+                     {q[2 * j], q[2 * j + 1]});
+#pragma unroll
+    for (int j = 0; j < kLoads; ++j) {
+      loaded[j] =
           LoadTile<true>(v + PackOffset<kWarpKeys>(lane % 8 + lane / 16 * 8,
                                                    2 * j + lane / 8 % 2));
     }
@@ -217,13 +226,25 @@ __global__ void __launch_bounds__(WarpsFor(kDepth) * kWarpSize, 1)
     next = locate(base + (kStages + 1) * kStride);
 
 #pragma unroll
-    for (int i = 0; i < 4; ++i) scores[i] = halves[0][i] + halves[1][i];
-    p.Score(scores);
+    for (int i = 0; i < 4; ++i)
+      scores[i] = (halves[0][i] + halves[1][i]) * restore[i % 2];
+    p.Score(scores, scale);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int key = base + g + i / 2 * 8, ahead = key - own_keys[i % 2];
+      const int key = base + g + i / 2 * 8,
+                ahead = key - piece.diagonal - queries[i % 2];
       const bool is_seen = key < end && ahead >= -p.left && ahead <= p.right;
       scores[i] = is_seen ? __fmul_rn(scores[i], kLog2E) : -INFINITY;
+    }
+    if (__builtin_expect(p.mask.data && base + kWarpKeys > piece.diagonal,
+                         false)) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int key = base + g + i / 2 * 8;
+        if (key < end &&
+            p.mask.Hides(sequence, queries[i % 2], key - piece.diagonal))
+          scores[i] = -INFINITY;
+      }
     }
     float decay[2];
 #pragma unroll
@@ -240,129 +261,106 @@ __global__ void __launch_bounds__(WarpsFor(kDepth) * kWarpSize, 1)
     const uint2 weights{Transpose8x8(RoundPair<T>(scores[0], scores[1])),
                         Transpose8x8(RoundPair<T>(scores[2], scores[3]))};
 #pragma unroll
-    for (int j = 0; j < kDepth / 16; ++j) {
+    for (int j = 0; j < kTerms; ++j) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) sums[j][i] *= decay[i % 2];
-      MultiplyAdd<T>(sums[j], values[j], weights);
+      MultiplyAdd<T>(sums[j], H::Values(loaded, j), weights);
     }
   }
-  LetNextKernelStart();
 
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
 #pragma unroll
     for (int mask = 4; mask < kWarpSize; mask *= 2)
       mass[r].sum += __shfl_xor_sync(~0u, mass[r].sum, mask);
-    if (g == 0) results[warp].masses[2 * t + r] = mass[r];
+    if (g == 0) result.masses[2 * t + r] = mass[r];
   }
 #pragma unroll
-  for (int j = 0; j < kDepth / 16; ++j) {
+  for (int j = 0; j < kTerms; ++j) {
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      results[warp].sums[2 * t + i % 2][16 * j + g + i / 2 * 8] = sums[j][i];
+      result.sums[2 * t + i % 2][16 * j + H::Column(g, i / 2)] = sums[j][i];
   }
-  __syncthreads();
-  JoinWarps<T>(a, part, results);
 }
 
-// A block to a query and head, and a thread to each of its elements.
-template <typename T>
-__global__ void __launch_bounds__(256, 1)
-    JoinKernel(const __grid_constant__ SplitArguments a) {
-  constexpr int kInFlight = 16;
-  const AttentionProblem& p = a.problem;
-  const int64_t first = int64_t{blockIdx.x} * a.splits;
-  const int token = blockIdx.x / p.heads;
-  LetNextKernelStart();  // A product can then load its weights meanwhile.
+template <typename H>
+__global__ void __launch_bounds__(H::kWarps* kWarpSize, H::kDepth > 128 ? 1 : 3)
+    SplitKernel(const __grid_constant__ SplitArguments a) {
+  extern __shared__ __align__(128) char memory[];
+  auto* results = reinterpret_cast<typename H::Result*>(memory);
   WaitForPreviousKernel();
-  Mass total{kLowest, 0};
-  float sum = 0;
-  for (int split = 0; split < a.splits; split += kInFlight) {
-    Mass masses[kInFlight];
-    float sums[kInFlight], peak = total.peak;
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const bool exists = split + i < a.splits;
-      masses[i] = exists ? a.masses[first + split + i] : Mass{kLowest, 0};
-      sums[i] =
-          exists ? a.sums[(first + split + i) * p.depth + threadIdx.x] : 0;
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) peak = fmaxf(peak, masses[i].peak);
-    const float decay = Exp2(total.peak - peak);
-    total = {peak, total.sum * decay};
-    sum *= decay;
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const float share = Exp2(masses[i].peak - peak);
-      total.sum += share * masses[i].sum;
-      sum += share * sums[i];
-    }
+  if (a.leaves_room) LetNextKernelStart();
+  Worklist list(a.problem, a.schedule);
+  for (Piece piece; (piece = list.Next()).rows.count > 0;) {
+    Attend<H>(a.problem, piece, results[threadIdx.x / kWarpSize]);
+    if (list.is_done()) LetNextKernelStart();
+    __syncthreads();
+    JoinWarps<H>(a, piece, results);
+    if (list.is_done()) return;
+    __syncthreads();
   }
-  Finish<T>(p, token / p.queries, token % p.queries, blockIdx.x % p.heads,
-            threadIdx.x, sum, total);
 }
 
 class SplitAttention : public AttentionMethod {
  public:
-  template <typename T>
-  SplitAttention(T, const AttentionProblem& p, const DeviceFacts& device,
-                 int load) {
-    row_tiles_ = CeilDiv(int64_t{p.queries} * p.group, kRows);
-    const int64_t units = int64_t{p.batch} * (p.heads / p.group) * row_tiles_;
-    const int64_t longest =
-        std::min<int64_t>(p.capacity, int64_t{p.left} + p.queries);
-    splits_ =
-        std::clamp<int64_t>(std::min(load * device.multiprocessors / units,
-                                     longest / kMinSplitKeys),
-                            1, kMaxSplits);
-    leaves_room_ = units * splits_ <= device.multiprocessors / 2;
-    const int warps = WarpsFor(p.depth);
-    split_ = Launcher(Symbol(p.depth == 64    ? SplitKernel<T, 64>
-                             : p.depth == 128 ? SplitKernel<T, 128>
-                                              : SplitKernel<T, 256>),
-                      units * splits_, warps * kWarpSize, 1,
-                      {warps * kStages * StageBytes(p.depth), 1, leaves_room_});
-    if (splits_ == 1) return;
-    const int64_t rows = int64_t{p.batch} * p.queries * p.heads;
-    sums_bytes_ = rows * splits_ * p.depth * sizeof(float);
-    masses_bytes_ = rows * splits_ * sizeof(Mass);
-    join_ = Launcher(Symbol(JoinKernel<T>), rows, p.depth, 1, kStartsEarly);
+  SplitAttention(const AttentionProblem& p, const DeviceFacts& device, int rows,
+                 int load)
+      : scheduler_(p, kPace, CeilDiv(rows, kRows),
+                   load * device.multiprocessors, false),
+        leaves_room_(scheduler_.schedule().blocks <=
+                     device.multiprocessors / 2) {
+    launcher_ =
+        p.type == FloatType::kFloat16 ? ForType<Half>(p) : ForType<Bfloat16>(p);
   }
 
   uint64_t WorkspaceBytes() const override {
-    return sums_bytes_ + masses_bytes_;
+    return scheduler_.WorkspaceBytes();
   }
 
   void Run(const AttentionProblem& problem, void* workspace,
            void* stream) const override {
-    SplitArguments arguments{
-        problem,
-        splits_,
-        row_tiles_,
-        leaves_room_,
-        static_cast<float*>(workspace),
-        reinterpret_cast<Mass*>(static_cast<char*>(workspace) + sums_bytes_)};
-    split_(&arguments, stream);
-    join_(&arguments, stream);
+    SplitArguments arguments{problem, scheduler_.Start(workspace, stream),
+                             leaves_room_};
+    launcher_(&arguments, stream);
+    scheduler_.Join(problem, arguments.schedule, stream);
   }
 
  private:
-  int splits_, row_tiles_;
+  template <typename T>
+  Launcher ForType(const AttentionProblem& p) const {
+    const int depth = std::max(p.depth, p.width);
+    return p.format == CacheFormat::kE4m3
+               ? ForFormat<T, CacheFormat::kE4m3>(depth)
+           : p.format == CacheFormat::kE5m2
+               ? ForFormat<T, CacheFormat::kE5m2>(depth)
+               : ForFormat<T, CacheFormat::kLikeQueries>(depth);
+  }
+
+  template <typename T, CacheFormat kFormat>
+  Launcher ForFormat(int depth) const {
+    return depth <= 64    ? For<Heads<T, 64, kFormat>>()
+           : depth <= 128 ? For<Heads<T, 128, kFormat>>()
+                          : For<Heads<T, kMaxHead, kFormat>>();
+  }
+
+  template <typename H>
+  Launcher For() const {
+    return Launcher(Symbol(SplitKernel<H>), scheduler_.schedule().blocks,
+                    H::kWarps * kWarpSize, 1,
+                    {H::kWarps * kStages * H::kStageBytes, 1, leaves_room_});
+  }
+
+  Scheduler scheduler_;
   bool leaves_room_;
-  uint64_t sums_bytes_ = 0, masses_bytes_ = 0;
-  Launcher split_, join_;
+  Launcher launcher_;
 };
 
 }  // namespace
 
 AttentionMethodPtr MakeSplitAttention(const AttentionProblem& problem,
-                                      FloatType type, const DeviceFacts& device,
+                                      const DeviceFacts& device, int rows,
                                       int load) {
-  if (type == FloatType::kFloat16)
-    return std::make_unique<SplitAttention>(__half{}, problem, device, load);
-  return std::make_unique<SplitAttention>(__nv_bfloat16{}, problem, device,
-                                          load);
+  return std::make_unique<SplitAttention>(problem, device, rows, load);
 }
 
 }  // namespace infini_ops

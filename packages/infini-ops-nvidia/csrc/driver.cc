@@ -39,6 +39,7 @@ struct Driver {
   INFINI_OPS_DRIVER_FUNCTION(launch, cuLaunchKernel);
   INFINI_OPS_DRIVER_FUNCTION(launch_with_attributes, cuLaunchKernelEx);
   INFINI_OPS_DRIVER_FUNCTION(set_words, cuMemsetD32Async);
+  INFINI_OPS_DRIVER_FUNCTION(describe_boxes, cuTensorMapEncodeTiled);
   INFINI_OPS_DRIVER_FUNCTION(current_device, cuCtxGetDevice);
   INFINI_OPS_DRIVER_FUNCTION(load_library, cuLibraryLoadData);
   INFINI_OPS_DRIVER_FUNCTION(unload_library, cuLibraryUnload);
@@ -226,6 +227,16 @@ void ZeroWord(void* address, void* stream) {
   Check(GetDriver().set_words(reinterpret_cast<CUdeviceptr>(address), 0, 1,
                               static_cast<CUstream>(stream)),
         "clear a counter");
+}
+
+bool DescribeBoxes(CUtensorMap& boxes, void* data, const uint64_t (&sizes)[4],
+                   const uint64_t (&outer_steps)[3], uint32_t rows) {
+  const uint32_t box[] = {64, rows, 1, 1}, every[] = {1, 1, 1, 1};
+  return GetDriver().describe_boxes(
+             &boxes, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, sizes,
+             outer_steps, box, every, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
 Launcher::Launcher(const void* symbol, int64_t blocks, int threads_x,

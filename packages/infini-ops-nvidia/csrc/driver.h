@@ -89,6 +89,12 @@ struct DeviceFacts {
 
 void ZeroWord(void* address, void* stream);
 
+// Tells Hopper's copy engine of a tensor of 16-bit elements, innermost size
+// first. A box is `rows` of 64, laid out as `CopyRows` does. Elements outside
+// the tensor read as zeros. False if the driver cannot describe it.
+bool DescribeBoxes(CUtensorMap& boxes, void* data, const uint64_t (&sizes)[4],
+                   const uint64_t (&outer_steps)[3], uint32_t rows);
+
 struct LaunchOptions {
   int shared_bytes = 0;
   int cluster_blocks = 1;

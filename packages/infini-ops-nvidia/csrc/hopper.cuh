@@ -1,18 +1,13 @@
-// Hopper's asynchronous matrix products and barriers, as the PTX manual gives
+// Hopper's asynchronous matrix products and copies, as the PTX manual gives
 // them.
 
 #ifndef INFINI_OPS_NVIDIA_HOPPER_CUH_
 #define INFINI_OPS_NVIDIA_HOPPER_CUH_
 
-#include "row_copy.cuh"
+#include "barrier.cuh"
+#include "driver.h"
 
 namespace infini_ops {
-
-inline constexpr int kWarpgroupSize = 4 * kWarpSize;
-
-// The products read the layout of `CopyRows`, if panels start on multiples of
-// this.
-inline constexpr int kSwizzleBytes = 8 * kPanelRowBytes;
 
 // `panel_bytes` counts only for an operand whose terms run down the rows.
 __device__ inline uint64_t Describe(uint32_t address,
@@ -26,47 +21,28 @@ __device__ inline uint64_t Advance(uint64_t descriptor, uint32_t bytes) {
   return (descriptor >> 32 << 32) | (uint32_t(descriptor) + (bytes >> 4));
 }
 
+// The box of `DescribeBoxes` that starts `at` these indices.
+__device__ inline void CopyBox(uint32_t target, const CUtensorMap& boxes,
+                               int4 at, Barrier& landed, Reuse reuse) {
+  uint64_t policy;
+  if (reuse == Reuse::kNone) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::"
+      "bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(target),
+      "l"(reinterpret_cast<uint64_t>(&boxes)), "r"(at.x), "r"(at.y), "r"(at.z),
+      "r"(at.w), "r"(SharedAddress(&landed)), "l"(policy)
+      : "memory");
+}
+
 // Between ordinary writes to shared memory and the products that read them.
 __device__ inline void FenceForProducts() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
-
-class Barrier {
- public:
-  __device__ void Expect(int arrivals) {
-    asm volatile(
-        "mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(SharedAddress(this)),
-        "r"(arrivals)
-        : "memory");
-  }
-
-  __device__ void Arrive() {
-    asm volatile(
-        "mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(SharedAddress(this))
-        : "memory");
-  }
-
-  // Arrives once this thread's copies so far have landed.
-  __device__ void ArriveAfterCopies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(
-                     SharedAddress(this))
-                 : "memory");
-  }
-
-  // Until it has completed `phase`, counted from 0. Phase -1 is complete at
-  // once.
-  __device__ void Wait(int phase) {
-    asm volatile(
-        "{.reg .pred done;\n"
-        "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-        "@!done bra retry;}" ::"r"(SharedAddress(this)),
-        "r"(phase & 1)
-        : "memory");
-  }
-
- private:
-  uint64_t state_;
-};
 
 __device__ inline void BeginProducts() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
@@ -75,28 +51,20 @@ __device__ inline void CommitProducts() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Keeps the compiler from moving uses of these across this point.
-template <int kCount>
-__device__ void Pin(float (&values)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
-}
-
-// Until at most `kPending` committed groups remain, after which `sums` are
-// ready.
-template <int kPending, int kCount>
-__device__ void WaitForProducts(float (&sums)[kCount]) {
+// Until at most `kPending` committed groups remain.
+template <int kPending>
+__device__ void WaitForProducts() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-  Pin(sums);
 }
 
 // clang-format off
 #define INFINI_OPS_4(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define INFINI_OPS_16(d, i) INFINI_OPS_4(d, i), INFINI_OPS_4(d, i + 4), INFINI_OPS_4(d, i + 8), INFINI_OPS_4(d, i + 12)
+#define INFINI_OPS_SUMS_32(d) INFINI_OPS_16(d, 0)
 #define INFINI_OPS_SUMS_64(d) INFINI_OPS_16(d, 0), INFINI_OPS_16(d, 16)
 #define INFINI_OPS_SUMS_128(d) INFINI_OPS_SUMS_64(d), INFINI_OPS_16(d, 32), INFINI_OPS_16(d, 48)
-#define INFINI_OPS_LIST_64 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+#define INFINI_OPS_LIST_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define INFINI_OPS_LIST_64 INFINI_OPS_LIST_32 ", " \
   "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define INFINI_OPS_LIST_128 INFINI_OPS_LIST_64 ", " \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
@@ -113,7 +81,10 @@ __device__ void WaitForProducts(float (&sums)[kCount]) {
 // Each warp has 16 rows, as a run of the tiles of `MultiplyAdd`.
 template <typename T, int kColumns, bool kAdds>
 __device__ void MultiplyTransposedAsync(float* sums, uint64_t a, uint64_t b) {
-  if constexpr (kColumns == 64) {
+  if constexpr (kColumns == 32) {
+    INFINI_OPS_WGMMA(32, "%16, %17, %18, 1, 1, 0, 0", "l"(a), "l"(b),
+                     "n"(int{kAdds}))
+  } else if constexpr (kColumns == 64) {
     INFINI_OPS_WGMMA(64, "%32, %33, %34, 1, 1, 0, 0", "l"(a), "l"(b),
                      "n"(int{kAdds}))
   } else {

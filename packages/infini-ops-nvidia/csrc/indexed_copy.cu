@@ -1,8 +1,9 @@
-// `embedding` and `reshape_and_cache_flash`: rows moved from or to the places
-// in a table that a tensor of indices names.
+// `embedding` and the writes to a cache: rows moved from or to the places in a
+// table that a tensor of indices names.
 
 #include <algorithm>
 
+#include "cache_write.h"
 #include "indices.h"
 #include "kernel.h"
 #include "platform.h"
@@ -94,11 +95,6 @@ const void* KernelSymbol(int word_bytes) {
   Decline("an element is not aligned to its size");
 }
 
-// Positions among the operator's parameters.
-struct Pairing {
-  int rows, table;
-};
-
 class IndexedCopy : public Kernel {
  public:
   IndexedCopy(const InfiniOpsCall& call, bool gathers, int indices,
@@ -106,8 +102,8 @@ class IndexedCopy : public Kernel {
       : indices_(indices), pairings_(std::move(pairings)) {
     int word_bytes = 16;
     for (const Pairing& pairing : pairings_) {
-      for (int position : {pairing.rows, pairing.table}) {
-        const View view = View::Of(call.values[position]);
+      for (const View& view :
+           {View::Of(call.values[pairing.rows]), pairing.TableIn(call)}) {
         const int element = view.element_bytes();
         while (word_bytes > element && !view.HasPackedRows(word_bytes))
           word_bytes /= 2;
@@ -121,11 +117,12 @@ class IndexedCopy : public Kernel {
     int64_t blocks = 0;
     for (size_t i = 0; i < pairings_.size(); ++i) {
       View rows = View::Of(call.values[pairings_[i].rows]);
-      View table = View::Of(call.values[pairings_[i].table]);
+      View table = pairings_[i].TableIn(call);
       if (gathers) table = table.Unsqueeze(0);
       if (!gathers) rows = rows.Narrow(0, 0, index.shape[0]);
       arguments_.slots = table.shape[0] * table.shape[1];
       arguments_.block_size = Divisor::Of(std::max<int64_t>(table.shape[1], 1));
+      offsets_[i] = pairings_[i].first_column * table.step(table.rank() - 1);
       arguments_.transfers[i] = Plan(rows, table, index, word_bytes);
       blocks += CeilDiv(arguments_.transfers[i].words.count,
                         kThreads * kWordsPerThread);
@@ -139,7 +136,8 @@ class IndexedCopy : public Kernel {
     arguments.indices.data = DataOf(call.values[indices_]);
     for (size_t i = 0; i < pairings_.size(); ++i) {
       arguments.transfers[i].rows = DataOf(call.values[pairings_[i].rows]);
-      arguments.transfers[i].table = DataOf(call.values[pairings_[i].table]);
+      arguments.transfers[i].table =
+          DataOf(call.values[pairings_[i].table]) + offsets_[i];
     }
     launcher_(&arguments, call.stream);
   }
@@ -158,6 +156,7 @@ class IndexedCopy : public Kernel {
 
   int indices_;
   std::vector<Pairing> pairings_;
+  int64_t offsets_[2];
   CopyArguments arguments_{};
   Launcher launcher_;
 };
@@ -169,18 +168,32 @@ KernelPtr PrepareEmbedding(const Request& request) {
                                        std::vector<Pairing>{{kOut, kWeight}});
 }
 
+KernelPtr WriteOf(const InfiniOpsCall& call, int format, int slots,
+                  std::vector<Pairing> pairings) {
+  const std::string name = call.values[format].as.string;
+  if (name != "auto")
+    return PrepareQuantizingWrite(call, name == "fp8_e5m2", slots, pairings);
+  return std::make_unique<IndexedCopy>(call, false, slots, pairings);
+}
+
 KernelPtr PrepareCacheWrite(const Request& request) {
   using namespace op::reshape_and_cache_flash;
-  if (std::string(request.call.values[kKvCacheDtype].as.string) != "auto")
-    Decline("takes no fp8 cache");
-  return std::make_unique<IndexedCopy>(
-      request.call, false, kSlotMapping,
-      std::vector<Pairing>{{kKey, kKeyCache}, {kValue, kValueCache}});
+  return WriteOf(request.call, kKvCacheDtype, kSlotMapping,
+                 {{kKey, kKeyCache, kKScale}, {kValue, kValueCache, kVScale}});
+}
+
+KernelPtr PrepareLatentWrite(const Request& request) {
+  using namespace op::concat_and_cache_mla;
+  const int64_t latents = request.call.values[kKvC].as.tensor->shape[1];
+  return WriteOf(request.call, kKvCacheDtype, kSlotMapping,
+                 {{kKvC, kKvCache, kScale}, {kKPe, kKvCache, kScale, latents}});
 }
 
 const Serves kEmbeddingEntries{{op::embedding::kOperator}, PrepareEmbedding};
 const Serves kCacheWriteEntries{{op::reshape_and_cache_flash::kOperator},
                                 PrepareCacheWrite};
+const Serves kLatentWriteEntries{{op::concat_and_cache_mla::kOperator},
+                                 PrepareLatentWrite};
 
 }  // namespace
 }  // namespace infini_ops

@@ -1,9 +1,12 @@
 // `rotary_embedding`, of the queries and the keys in one launch.
 
+#include <algorithm>
+
 #include "driver.h"
 #include "indices.h"
 #include "kernel.h"
 #include "pack.cuh"
+#include "rotary_axes.h"
 #include "walk.h"
 
 namespace infini_ops {
@@ -29,9 +32,11 @@ struct RotaryArguments {
   bool is_neox;
   uint32_t query_blocks;
   Heads heads[2];
+  RotaryAxes axes;
+  Divisor pair_step;  // Within a row of cosines.
 };
 
-template <typename T, typename A, int kCount>
+template <typename T, typename A, int kCount, int kAxes>
 __device__ void Turn(const RotaryArguments& a, const Heads& heads,
                      uint64_t block) {
   const uint64_t index = block * kThreads + threadIdx.x;
@@ -43,14 +48,27 @@ __device__ void Turn(const RotaryArguments& a, const Heads& heads,
                        reinterpret_cast<Values*>(heads.data + at.offsets[0] +
                                                  heads.second_offset)};
   Values packs[2] = {*places[0], *places[1]};
-  const uint64_t position = a.positions.AtOffset(at.offsets[1]);
-  const bool is_inside = position < a.cache_rows;
-  // No early return, or the loads above would wait for `position`.
-  const char* angles =
-      a.cache + (is_inside ? position : 0) * a.cache_step + at.offsets[2];
-  const auto cosines = *reinterpret_cast<const Pack<A, kCount>*>(angles);
-  const auto sines =
-      *reinterpret_cast<const Pack<A, kCount>*>(angles + a.sine_offset);
+  using Angles = Pack<A, kCount>;
+  Angles cosines, sines;
+  bool is_inside = true;
+#pragma unroll
+  for (int axis = 0; axis < kAxes; ++axis) {
+    const uint64_t position =
+        a.positions.AtOffset(at.offsets[1] + axis * a.positions.step);
+    is_inside &= position < a.cache_rows;
+    // No early return, or the loads above would wait for `position`.
+    const char* angles =
+        a.cache + (is_inside ? position : 0) * a.cache_step + at.offsets[2];
+    const Angles own_cosines = *reinterpret_cast<const Angles*>(angles),
+                 own_sines =
+                     *reinterpret_cast<const Angles*>(angles + a.sine_offset);
+    if (axis == 0) cosines = own_cosines, sines = own_sines;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (axis > 0 && a.axes.At(a.pair_step.Divide(at.offsets[2]) + i) == axis)
+        cosines.Set(i, own_cosines.Get(i)), sines.Set(i, own_sines.Get(i));
+    }
+  }
   const auto turn = [&](int pair, int first, int second) {
     Values &of_x = packs[first / kCount], &of_y = packs[second / kCount];
     const float x = float(of_x.Get(first % kCount)),
@@ -70,21 +88,25 @@ __device__ void Turn(const RotaryArguments& a, const Heads& heads,
   if (is_inside) *places[0] = packs[0], *places[1] = packs[1];
 }
 
-template <typename T, typename A, int kCount>
+template <typename T, typename A, int kCount, int kAxes>
 __global__ void __launch_bounds__(kThreads)
     RotaryKernel(const __grid_constant__ RotaryArguments a) {
   FollowPreviousKernel();
   if (blockIdx.x < a.query_blocks) {
-    Turn<T, A, kCount>(a, a.heads[0], blockIdx.x);
+    Turn<T, A, kCount, kAxes>(a, a.heads[0], blockIdx.x);
   } else {
-    Turn<T, A, kCount>(a, a.heads[1], blockIdx.x - a.query_blocks);
+    Turn<T, A, kCount, kAxes>(a, a.heads[1], blockIdx.x - a.query_blocks);
   }
 }
 
 template <typename T, typename A>
-const void* KernelSymbol(bool packed) {
-  return Symbol(packed ? RotaryKernel<T, A, 16 / sizeof(T)>
-                       : RotaryKernel<T, A, 1>);
+const void* KernelSymbol(bool packed, int axes) {
+  constexpr int kPack = 16 / sizeof(T);
+  if (axes > 1)
+    return Symbol(packed ? RotaryKernel<T, A, kPack, 3>
+                         : RotaryKernel<T, A, 1, 3>);
+  return Symbol(packed ? RotaryKernel<T, A, kPack, 1>
+                       : RotaryKernel<T, A, 1, 1>);
 }
 
 // As `[tokens..., heads, head_size]`.
@@ -101,7 +123,9 @@ class Rotary : public Kernel {
  public:
   explicit Rotary(const InfiniOpsCall& call) {
     const InfiniOpsValue* values = call.values;
-    const View positions = View::Of(values[kPositions]),
+    const RotaryAxes axes = RotaryAxes::Of(call);
+    const View every_axis = View::Of(values[kPositions]),
+               positions = axes.count > 1 ? every_axis.Select(0) : every_axis,
                cache = View::Of(values[kCosSinCache]);
     const int64_t pairs = cache.shape[1] / 2,
                   offset = values[kRopeDimOffset].as.integer;
@@ -130,6 +154,10 @@ class Rotary : public Kernel {
                   pairs * cache.step(1),
                   values[kInverse].as.integer ? -1.0f : 1.0f,
                   is_neox};
+    if (axes.count > 1 && cache.step(1) == 0)
+      Decline("takes no broadcast `cos_sin_cache`");
+    arguments_.axes = axes;
+    arguments_.pair_step = Divisor::Of(std::max<int64_t>(cache.step(1), 1));
     int64_t blocks = 0;
     for (size_t i = 0; i < tensors.size(); ++i) {
       View packs = tensors[i].InPacksOf(pack);
@@ -147,8 +175,8 @@ class Rotary : public Kernel {
     }
     const void* symbol = VisitFloat(type, [&](auto element) {
       using T = decltype(element);
-      return wide_cache ? KernelSymbol<T, float>(packed)
-                        : KernelSymbol<T, T>(packed);
+      return wide_cache ? KernelSymbol<T, float>(packed, axes.count)
+                        : KernelSymbol<T, T>(packed, axes.count);
     });
     launcher_ = Launcher(symbol, cache.shape[0] > 0 ? blocks : 0, kThreads, 1,
                          kStartsEarly);
@@ -172,7 +200,7 @@ KernelPtr PrepareRotary(const Request& request) {
   return std::make_unique<Rotary>(request.call);
 }
 
-const Serves kRotaryEntries{{op::rotary_embedding::kOperator}, PrepareRotary};
+const Serves kRotaryEntries{{{kOperator, 2}}, PrepareRotary};
 
 }  // namespace
 }  // namespace infini_ops

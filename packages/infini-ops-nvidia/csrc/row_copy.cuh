@@ -1,17 +1,24 @@
-// Asynchronous copies of 16-bit rows, each from an address of its own, to
-// shared memory.
+// Copies of rows, each from an address of its own, to shared memory.
 
 #ifndef INFINI_OPS_NVIDIA_ROW_COPY_CUH_
 #define INFINI_OPS_NVIDIA_ROW_COPY_CUH_
 
+#include "fp8.cuh"
 #include "instructions.cuh"
 
 namespace infini_ops {
 
-// A matrix in shared memory is panels of 64 columns. In a panel, the 16-byte
+// A matrix in shared memory is panels 128 bytes wide. In a panel, the 16-byte
 // pack `i` of row `r` is at place `i ^ (r % 8)`, which spreads columns over the
 // banks.
 inline constexpr int kPanelRowBytes = 128;
+
+// Hopper's products read that layout, if panels start on multiples of this.
+inline constexpr int kSwizzleBytes = 8 * kPanelRowBytes;
+
+__host__ __device__ constexpr int PanelsOf(int row_bytes) {
+  return (row_bytes + kPanelRowBytes - 1) / kPanelRowBytes;
+}
 
 template <int kRows>
 __device__ uint32_t PackOffset(int row, int pack) {
@@ -25,13 +32,14 @@ __device__ inline uint32_t SharedAddress(const void* pointer) {
 // Rows that no other block wants leave L2 first.
 enum class Reuse { kNone, kLikely };
 
+// Zeros if `wanted` is 0.
 template <Reuse kReuse>
-__device__ void CopyPack(uint32_t target, uint64_t row, int offset) {
+__device__ void CopyPackIf(uint64_t wanted, uint32_t target, uint64_t source) {
 #define INFINI_OPS_COPY(setup, hint, policy)                                  \
-  asm volatile("{.reg .pred is_null; setp.eq.b64 is_null, %2, 0;\n" setup     \
+  asm volatile("{.reg .pred is_zero; setp.eq.b64 is_zero, %2, 0;\n" setup     \
                "cp.async.cg.shared.global" hint                               \
-               ".L2::128B [%0], [%1], 16, is_null" policy ";}" ::"r"(target), \
-               "l"(row + offset), "l"(row)                                    \
+               ".L2::128B [%0], [%1], 16, is_zero" policy ";}" ::"r"(target), \
+               "l"(source), "l"(wanted)                                       \
                : "memory")
   if constexpr (kReuse == Reuse::kNone) {
     INFINI_OPS_COPY(
@@ -44,22 +52,67 @@ __device__ void CopyPack(uint32_t target, uint64_t row, int offset) {
 #undef INFINI_OPS_COPY
 }
 
-// A warp copies `kCount` rows of a matrix of `kRows`, to the one at `target`
-// and on; that row is a multiple of 8. Lane `i` gives the address of row `i`,
-// or null for zeros.
-template <int kCount, int kRows, int kDepth, Reuse kReuse>
-__device__ void CopyRows(uint32_t target, const char* own_row) {
+template <Reuse kReuse>
+__device__ void CopyPack(uint32_t target, uint64_t row, int offset) {
+  CopyPackIf<kReuse>(row, target, row + offset);
+}
+
+// A warp copies `kCount` rows of the matrix of `kRows` at `target`, from row
+// `first` on. Lane `i` gives the address of its row `i`, or null for zeros.
+// Zeros also follow the `bytes` of each.
+template <int kCount, int kRows, int kRowBytes, Reuse kReuse>
+__device__ void CopyRows(uint32_t target, int first, const char* own_row,
+                         int bytes) {
   const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
-  for (int first = 0; first < kCount; first += 4) {
-    const int row = first + lane / 8;
+  for (int i = 0; i < kCount; i += 4) {
     const uint64_t source =
-        __shfl_sync(~0u, reinterpret_cast<uint64_t>(own_row), row);
+        __shfl_sync(~0u, reinterpret_cast<uint64_t>(own_row), i + lane / 8);
 #pragma unroll
-    for (int panel = 0; panel < kDepth / 64; ++panel) {
-      CopyPack<kReuse>(target + PackOffset<kRows>(row, lane % 8) +
-                           panel * kRows * kPanelRowBytes,
-                       source, lane % 8 * 16 + panel * kPanelRowBytes);
+    for (int panel = 0; panel < PanelsOf(kRowBytes); ++panel) {
+      const int offset = lane % 8 * 16 + panel * kPanelRowBytes;
+      CopyPackIf<kReuse>(source != 0 && offset < bytes,
+                         target +
+                             PackOffset<kRows>(first + i + lane / 8, lane % 8) +
+                             panel * kRows * kPanelRowBytes,
+                         source + offset);
+    }
+  }
+}
+
+// The same for rows of fp8, which pass through registers to become `T`.
+template <int kCount, int kRows, int kRowBytes, typename T>
+__device__ void WidenRows(uint32_t target, int first, const char* own_row,
+                          int bytes, bool is_e5m2) {
+  constexpr int kEach = kRowBytes / 32, kLoads = kCount * kEach, kInFlight = 4;
+  const int lane = threadIdx.x % kWarpSize;
+#pragma unroll 1
+  for (int start = 0; start < kLoads; start += kInFlight * kWarpSize) {
+    uint4 loaded[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int load = start + i * kWarpSize + lane, offset = load % kEach * 16;
+      const auto* source = reinterpret_cast<const char*>(
+          __shfl_sync(~0u, reinterpret_cast<uint64_t>(own_row), load / kEach));
+      loaded[i] = LoadCached(source + offset,
+                             source && offset < bytes && load < kLoads);
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kInFlight; ++i) {
+      const int load = start + i / 2 * kWarpSize + lane;
+      const auto widen = [&](uint32_t word) {
+        return is_e5m2 ? Widen<T, true>(word) : Widen<T, false>(word);
+      };
+      const uint4& words = loaded[i / 2];
+      const uint2 low = widen(i % 2 ? words.z : words.x),
+                  high = widen(i % 2 ? words.w : words.y);
+      const uint32_t place =
+          target +
+          PackOffset<kRows>(first + load / kEach, load % kEach * 2 + i % 2);
+      if (load >= kLoads) continue;
+      asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(place),
+                   "r"(low.x), "r"(low.y), "r"(high.x), "r"(high.y)
+                   : "memory");
     }
   }
 }

@@ -1,9 +1,10 @@
-// Top-k and top-p sampling, with no sort.
+// Top-k, top-p and min-p sampling, with no sort.
 //
 // A radix selection finds the k-th highest logit. Top-p needs no threshold: the
 // token with the highest noisy score is tested against it, and if it fails, so
 // does every token at or below it, and the best of the rest is next. Each
-// failure halves the remaining mass on average.
+// failure halves the remaining mass on average. Noise is worked out only for
+// tokens that a bound on it does not rule out.
 
 #include "indices.h"
 #include "kernel.h"
@@ -64,12 +65,12 @@ struct SamplingArguments {
   int64_t row_step, token_step;
   uint64_t rows;
   int vocabulary;
-  bool is_packed, is_joint, is_out_wide;
+  bool is_packed, is_joint, is_out_wide, is_invariant;
   char* out;
   int64_t out_step;
   Indices indices;
   Setting<int64_t> top_k, seed, offset;
-  Setting<float> top_p, temperature;
+  Setting<float> top_p, temperature, min_p;
   RowTeam team;
 };
 
@@ -89,6 +90,12 @@ __device__ float Gumbel(uint32_t word) {
   return -logf(-logf(((word >> 9) + 0.5f) * 0x1p-23f));
 }
 
+// Above the noise of that word and of any lower one, in base 2, with room for
+// rounding: `-log(u)` is at least `1 - u`.
+__device__ float MostNoise(uint32_t word) {
+  return __clz(~word | 0x100) + 1.01f;
+}
+
 template <typename T>
 struct Row {
   const SamplingArguments& a;
@@ -102,12 +109,14 @@ struct Row {
         -INFINITY);
   }
 
-  // Calls `visit(first token, logits)` with each group of this thread.
+  // Calls `visit(first token, logits)` with each group of this thread. The
+  // lanes of a warp do so together.
   template <typename Visit>
   __device__ void ForEachGroup(Visit visit) const {
     constexpr int kInFlight = 4;
     const int stride = a.team.size() * kGroup;
-    for (int first = a.team.member() * kGroup; first < a.vocabulary;
+    const int end = a.vocabulary + threadIdx.x % kWarpSize * kGroup;
+    for (int first = a.team.member() * kGroup; first < end;
          first += kInFlight * stride) {
       Pack<T, kGroup> packs[kInFlight];
 #pragma unroll
@@ -201,7 +210,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (index >= a.rows) index = 0;
   const Row<T> row{a, a.logits + index * a.row_step};
   const float heat = a.temperature.At(index, draw),
-              top_p = a.top_p.At(index, draw);
+              top_p = a.top_p.At(index, draw), min_p = a.min_p.At(index, draw);
   const int64_t top_k = a.top_k.At(index, draw);
   const uint64_t seed = a.seed.At(index, draw),
                  offset = a.offset.At(index, draw);
@@ -221,35 +230,51 @@ __global__ void __launch_bounds__(kThreads, 2)
         top_k > 0 && top_k < a.vocabulary ? KthHighest(row, top_k) : -INFINITY;
     float least_weighed = a.is_joint && top_p < 1 ? -INFINITY : least,
           budget = 0;
+    const float rate = fminf(kLog2E / heat, FLT_MAX),
+                least_score = logf(min_p > 1 ? 1 : min_p);
+    const auto below_peak = [&](float logit, float difference) {
+      return logit == peak ? 0 : fmaxf(difference, -INFINITY);
+    };
+    const auto in_base_2 = [&](float logit) {
+      return below_peak(logit, (logit - peak) * rate);
+    };
     // The first round weighs all that top-p is a share of. Each later one
     // weighs what is above the candidate, and draws the next from that.
 #pragma unroll 1
     for (bool is_first = true;; is_first = false) {
       Survey survey{};
+      float to_beat = -INFINITY;  // This warp's best so far, in base 2.
       row.ForEachGroup([&](int first, const float (&logits)[kGroup]) {
         const float highest =
             fmaxf(fmaxf(logits[0], logits[1]), fmaxf(logits[2], logits[3]));
-        if (highest < least_weighed || highest == -INFINITY) return;
-        float scores[kGroup];
+        const bool exists = highest > -INFINITY;
+        if (!__any_sync(~0u, exists && highest >= least_weighed)) return;
 #pragma unroll
-        for (int i = 0; i < kGroup; ++i) {
-          scores[i] = logits[i] == peak
-                          ? 0
-                          : fmaxf((logits[i] - peak) / heat, -INFINITY);
-          if (logits[i] >= least_weighed)
-            survey.mass += Exp2(scores[i] * kLog2E);
+        for (float logit : logits) {
+          if (logit >= least_weighed) survey.mass += Exp2(in_base_2(logit));
         }
-        if (highest < least) return;
-        const uint4 noise = Philox({uint32_t(first / kGroup), uint32_t(draw),
-                                    uint32_t(offset), uint32_t(offset >> 32)},
-                                   {uint32_t(seed), uint32_t(seed >> 32)});
+        const auto is_beaten = [&](uint32_t word) {
+          return !__any_sync(
+              ~0u, exists && highest >= least &&
+                       !(in_base_2(highest) + MostNoise(word) < to_beat));
+        };
+        if (is_beaten(~0u)) return;
+        const uint4 noise = Philox(
+            {uint32_t(first / kGroup), a.is_invariant ? 0 : uint32_t(draw),
+             uint32_t(offset), uint32_t(offset >> 32)},
+            {uint32_t(seed), uint32_t(seed >> 32)});
+        if (is_beaten(max(max(noise.x, noise.y), max(noise.z, noise.w))))
+          return;
         const uint32_t words[kGroup] = {noise.x, noise.y, noise.z, noise.w};
 #pragma unroll
         for (int i = 0; i < kGroup; ++i) {
-          if (logits[i] < least) continue;
+          const float score = below_peak(logits[i], (logits[i] - peak) / heat);
+          if (logits[i] < least || score < least_score) continue;
           survey.best = Highest{}(
-              survey.best, Ranked::Of(scores[i] + Gumbel(words[i]), first + i));
+              survey.best, Ranked::Of(score + Gumbel(words[i]), first + i));
         }
+        to_beat = kLog2E * Ranked::ValueOf(__reduce_max_sync(
+                               ~0u, uint32_t(survey.best.bits >> 32)));
       });
       __syncthreads();
       survey = Reduce(a.team, survey, [](Survey x, Survey y) {
@@ -290,27 +315,32 @@ class Sampling : public Kernel {
     });
     using Integer = Setting<int64_t>;
     using Real = Setting<float>;
+    // Its team, and so the order of its sums, must not depend on the batch.
+    const bool is_invariant = values[kBatchInvariant].as.integer;
     const int64_t wanted =
         std::max<int64_t>(CeilDiv(logits.shape[1], 4 * kGroup), kDigits);
-    arguments_ = {nullptr,
-                  logits.step(0),
-                  logits.step(1),
-                  uint64_t(rows),
-                  int(logits.shape[1]),
-                  logits.HasPackedRows(kGroup * logits.element_bytes()),
-                  std::string(values[kFilterApplyOrder].as.string) == "joint",
-                  out.element_bytes() == 8,
-                  nullptr,
-                  out.step(0),
-                  Indices::Of(values[kIndices]),
-                  Integer::Of(values[kTopK], rows),
-                  Integer::Of(values[kSeed], rows),
-                  Integer::Of(values[kOffset], rows),
-                  Real::Of(values[kTopP], rows),
-                  Real::Of(values[kTemperature], rows),
-                  RowTeam::Of(wanted, kThreads,
-                              RowTeam::BlocksToFill(
-                                  DeviceFacts::Of(call.device_id), draws))};
+    arguments_ = {
+        nullptr,
+        logits.step(0),
+        logits.step(1),
+        uint64_t(rows),
+        int(logits.shape[1]),
+        logits.HasPackedRows(kGroup * logits.element_bytes()),
+        std::string(values[kFilterApplyOrder].as.string) == "joint",
+        out.element_bytes() == 8,
+        is_invariant,
+        nullptr,
+        out.step(0),
+        Indices::Of(values[kIndices]),
+        Integer::Of(values[kTopK], rows),
+        Integer::Of(values[kSeed], rows),
+        Integer::Of(values[kOffset], rows),
+        Real::Of(values[kTopP], rows),
+        Real::Of(values[kTemperature], rows),
+        Real::Of(values[kMinP], rows),
+        RowTeam::Of(wanted, kThreads,
+                    RowTeam::BlocksToFill(DeviceFacts::Of(call.device_id),
+                                          is_invariant ? 1 : draws))};
     launcher_ = arguments_.team.Launch(symbol, draws);
   }
 
@@ -324,6 +354,7 @@ class Sampling : public Kernel {
     arguments.offset.Take(call.values[kOffset]);
     arguments.top_p.Take(call.values[kTopP]);
     arguments.temperature.Take(call.values[kTemperature]);
+    arguments.min_p.Take(call.values[kMinP]);
     launcher_(&arguments, call.stream);
   }
 
@@ -336,7 +367,7 @@ KernelPtr PrepareSampling(const Request& request) {
   return std::make_unique<Sampling>(request.call);
 }
 
-const Serves kSamplingEntries{{op::top_k_top_p_sampling_from_logits::kOperator},
+const Serves kSamplingEntries{{{kOperator, 2}},
                               InAnyPartition<PrepareSampling>};
 
 }  // namespace

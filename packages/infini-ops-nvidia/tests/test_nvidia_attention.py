@@ -13,10 +13,7 @@ from support.layouts import aligned_layout
 from support.transformer_oracles import run_and_check, run_guarded
 
 SDPA = "scaled_dot_product_attention"
-pytestmark = [
-    pytest.mark.parametrize("target", GPU_TARGETS[1:2]),
-    pytest.mark.skipif(nvidia_versions().get(VARLEN) != 2, reason="needs `csrc/untried`"),
-]
+pytestmark = pytest.mark.parametrize("target", GPU_TARGETS[1:2])
 HEADS = LARGE._replace(
     depths=(16, 64, 80, 96, 128, 192, 256),
     widths=(48, 128, 256, 256),

@@ -61,6 +61,14 @@ def test_latents_are_read_where_they_lie(device, family):
         keys, values = call["k_cache"], call["v_cache"]
         assert (keys.shape[2:], values.shape[2:]) == ((1, 32 + 8), (1, 32))
         assert keys.buffer.storage() is values.buffer.storage() is tensor.untyped_storage()
+    assert len(calls_in_step(model, ops.cat)) >= len(calls)
+
+
+@each_device
+@pytest.mark.parametrize("family", ["deepseek_v2", "llama4_text"])
+def test_complex_angles_reach_our_rotary_embedding(device, family):
+    model, _, plain = pair(family, device)
+    assert "fused_rotary" in operators_in(lambda: assert_same(model, plain))
 
 
 def test_a_hook_on_the_projection_of_the_latents_is_obeyed():

@@ -20,7 +20,9 @@ FLAGS += ["-U_FORTIFY_SOURCE"]  # It forbids a `longjmp` to another stack.
 FLAGS += ["-fsanitize=alignment,bounds,shift-exponent", "-fno-sanitize-recover=all"]
 INSTRUCTIONS = {
     r"bar\.sync": "Meet(@)",
+    r"bar\.arrive": "Pass(@)",
     r"bra": "goto @",
+    r"cp\.async\.bulk\.tensor\.4d\..*": "CopyBoxAsync(@)",
     r"cp\.async\.cg\..*": "CopyAsync(@)",
     r"cp\.async\.commit_group": "self->copies.Commit()",
     r"cp\.async\.mbarrier\.arrive\.noinc\..*": "WaitForCopies(), Arrive(@)",

@@ -55,6 +55,7 @@ void Require(bool condition, const char* problem);
 char* Shared(uint32_t address, int bytes);
 void WaitWhile(const uint32_t& word, uint32_t value);
 void Meet(int barrier, int threads);  // 0 threads are all that remain.
+void Pass(int barrier, int threads);
 
 // Every lane's, valid until this warp's next exchange.
 inline constexpr int kLaneBytes = 32;

@@ -133,6 +133,11 @@ void Meet(int barrier, int threads) {
   block->barriers[barrier].Attend(threads ? threads : block->remaining);
 }
 
+void Pass(int barrier, int threads) {
+  ++block->barriers[barrier].arrived;
+  block->barriers[barrier].EndIfAll(threads);
+}
+
 const char* ExchangeBytes(const void* own, int bytes) {
   Warp& warp =
       block->warps[(static_cast<Fiber*>(self) - block->fibers.data()) / 32];
@@ -171,6 +176,15 @@ DeviceFacts DeviceFacts::Of(int) {
 bool DeviceFacts::has_clusters() const { return false; }
 
 void ZeroWord(void* address, void*) { memset(address, 0, 4); }
+
+bool DescribeBoxes(CUtensorMap& boxes, void* data, const uint64_t (&sizes)[4],
+                   const uint64_t (&steps)[3], uint32_t rows) {
+  new (&boxes) emulator::Boxes{static_cast<char*>(data),
+                               {sizes[0], sizes[1], sizes[2], sizes[3]},
+                               {2, steps[0], steps[1], steps[2]},
+                               rows};
+  return true;
+}
 
 Launcher::Launcher(const void* symbol, int64_t blocks, int threads_x,
                    int threads_y, LaunchOptions options)

@@ -60,7 +60,12 @@ inline void StoreShared(uint32_t address, Registers<uint32_t, 4> words) {
 
 struct Barrier {
   uint32_t phase;
-  uint16_t expected, arrived;
+  uint8_t expected, arrived;
+  uint16_t packs;  // Of 16 bytes, which the copy engine still owes.
+
+  void EndIfAll() {
+    if (arrived == expected && packs == 0) arrived = 0, phase ^= 1;
+  }
 
   static Barrier& At(uint32_t address) {
     return *reinterpret_cast<Barrier*>(__cvta_generic_to_shared(nullptr) * -1 +
@@ -68,14 +73,40 @@ struct Barrier {
   }
 };
 
-inline void Expect(uint32_t address, uint16_t count) {
-  Barrier::At(address) = {0, count, 0};
+inline void Expect(uint32_t address, int count) {
+  Barrier::At(address) = {0, uint8_t(count)};  // 256 wraps, as `arrived` does.
 }
 
-inline void Arrive(uint32_t address) {
+inline void Arrive(uint32_t address, int bytes = 0) {
   Barrier& barrier = Barrier::At(address);
-  if (++barrier.arrived == barrier.expected)
-    barrier.arrived = 0, barrier.phase ^= 1;
+  barrier.packs += bytes / 16, ++barrier.arrived;
+  barrier.EndIfAll();
+}
+
+struct Boxes {
+  const char* data;
+  uint64_t sizes[4], steps[4];
+  uint32_t rows;
+};
+
+// It lands at once, which shows a buffer that is refilled too early.
+inline void CopyBoxAsync(uint32_t address, uint64_t description,
+                         Registers<int, 4> at, uint32_t landed, uint64_t) {
+  const Boxes& boxes = *reinterpret_cast<const Boxes*>(description);
+  Require(address % 1024 == 0, "a box is misaligned");
+  for (uint32_t pack = 0; pack < 8 * boxes.rows; ++pack) {
+    const int indices[] = {*at[0] + int(pack % 8 * 8), *at[1] + int(pack / 8),
+                           *at[2], *at[3]};
+    const char* source = boxes.data;
+    for (int i = 0; i < 4 && source; ++i)
+      source = uint64_t(indices[i]) < boxes.sizes[i]
+                   ? source + indices[i] * boxes.steps[i]
+                   : nullptr;
+    char* target = Shared(address + 16 * (pack ^ pack / 8 % 8), 16);
+    source ? memcpy(target, source, 16) : memset(target, 0, 16);
+  }
+  Barrier::At(landed).packs -= 8 * boxes.rows;
+  Barrier::At(landed).EndIfAll();
 }
 
 inline void TryWait(bool& done, uint32_t address, uint32_t parity) {

@@ -10,7 +10,7 @@ import torch
 
 import infini.ops as ops
 from infini.ops._integrations.steps import pruning
-from infini.ops._integrations.steps.program import Buffer, Node, Program, Value
+from infini.ops._integrations.steps.program import Buffer, Node, Program, Value, values_in
 from infini.ops._integrations.swaps import REFUSALS
 from infini.ops._registry.slot import TORCH_SLOT
 
@@ -220,23 +220,34 @@ def _residual_of_experts(node: Node, uses: _Uses) -> Iterator[Fusion]:
             yield Node(ops.fused_experts, experts.arguments | added, _like(node, experts)), [node]
 
 
-def _sum(node: Node, uses: _Uses) -> Iterator[Fusion]:
-    """Ours overlaps its neighbours in a graph."""
+def _overlapping(node: Node, uses: _Uses) -> Iterator[Fusion]:
+    """Ours overlap their neighbours in a graph."""
+    given, result = node.arguments, node.results[0] if node.results else None
+    if result is None or not result.dtype.is_floating_point:
+        return
     for first, second in _operands(node, _ATEN.add.Tensor)[:1]:
-        if first.dtype.is_floating_point:
-            yield Node(ops.add, {"input": first, "other": second}, node.results), [node]
+        yield Node(ops.add, {"input": first, "other": second}, node.results), [node]
+    if node.function is _ATEN.cat.default:
+        yield Node(ops.cat, dict(given), node.results), [node]
+    if node.function is _ATEN._to_copy.default:
+        source = given["self"]
+        if source.dtype.is_floating_point and source.buffer.device == result.buffer.device:
+            yield Node(ops.cast, {"input": source, "dtype": result.dtype}, node.results), [node]
 
 
 _RULES: tuple[Callable[[Node, _Uses], Iterator[Fusion]], ...] = (
     *(_gate, _gate_of_halves, _three_products, _norms_of_heads, _cache_write),
-    *(_norm_before, _norm_after_sum, _residual, _routes_as_chosen, _residual_of_experts, _sum),
+    *(_norm_before, _norm_after_sum, _residual, _routes_as_chosen, _residual_of_experts),
+    _overlapping,
 )
 
 
 def _has_kernel(node: Node) -> bool:
     """Slot 8 would only take the fused call apart again."""
 
-    def tensor(value: Value) -> torch.Tensor:
+    def stand_in(value: Any) -> Any:
+        if not isinstance(value, Value):
+            return [*map(stand_in, value)] if isinstance(value, list) else value
         if value.buffer.storage:
             return value.over(value.buffer.storage())
         steps = zip(value.shape, value.strides, strict=True)
@@ -244,7 +255,7 @@ def _has_kernel(node: Node) -> bool:
         memory = torch.empty(span, dtype=value.dtype, device=value.buffer.device)
         return value.over(memory.untyped_storage())
 
-    arguments = {n: tensor(v) if isinstance(v, Value) else v for n, v in node.arguments.items()}
+    arguments = {name: stand_in(given) for name, given in node.arguments.items()}
     try:
         choice = ops.explain(node.function, **arguments, config=_UNMEASURED)
     except REFUSALS:
@@ -262,7 +273,10 @@ def fuse(program: Program) -> None:
                 if fused.function in _PRODUCTS:
                     weights = (v for n, v in fused.arguments.items() if n.endswith("weight") and v)
                     fused.arguments["constant_weights"] = all(v.buffer.storage for v in weights)
-                layouts = [v[1:] if isinstance(v, Value) else v for v in fused.arguments.values()]
+                layouts = [
+                    [value[1:] for value in values_in(given)] or given
+                    for given in fused.arguments.values()
+                ]
                 key = repr((fused.function, *fused.arguments, *layouts))
                 if key not in verdicts:
                     verdicts[key] = rule is _routes_as_chosen or _has_kernel(fused)

@@ -20,7 +20,7 @@ from infini.ops._integrations.probes import probing
 from infini.ops._integrations.swaps import Declined, Swap, needs_torch
 from infini.ops._integrations.transformers import attention, rotary
 
-_ATTENTIONS, _ROTARY = "ALL_ATTENTION_FUNCTIONS", "apply_rotary_pos_emb"
+_ATTENTIONS, _ROTARIES = "ALL_ATTENTION_FUNCTIONS", set(rotary.REPLACEMENTS)
 
 
 class _Attentions:
@@ -87,8 +87,9 @@ def _replacements(forward: Any, takes_eager: bool) -> tuple[set[str], Callable[.
     if names.get(_ATTENTIONS) is ALL_ATTENTION_FUNCTIONS:
         ours[_ATTENTIONS] = _Attentions(takes_eager)
     with probing():
-        if _ROTARY in names and (rotate := rotary.replacement(names[_ROTARY])):
-            ours[_ROTARY] = rotate
+        for name in _ROTARIES.intersection(names):
+            if rotate := rotary.REPLACEMENTS[name](names[name]):
+                ours[name] = rotate
     return set(ours), _rebound(forward, ours)
 
 
@@ -106,7 +107,7 @@ class AttentionLayer(Swap):
         elif chosen != "sdpa" and not (chosen == "eager" and self._takes_eager):
             self.why_not_attention = f"it is `{chosen}`, and only `sdpa` is replaced"
         parts = ["attention"] * (not self.why_not_attention)
-        self.role = " and ".join(parts + ["rotary embedding"] * (_ROTARY in replaced))
+        self.role = " and ".join(parts + ["rotary embedding"] * bool(_ROTARIES & replaced))
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         module = self.module
@@ -119,7 +120,7 @@ class AttentionLayer(Swap):
 
 def recognise(module: nn.Module, model: Any) -> AttentionLayer | None:
     """`model` is the transformers model that it is nearest within, if there is one."""
-    if _names_in(type(module).forward).keys() & {_ATTENTIONS, _ROTARY}:
+    if _names_in(type(module).forward).keys() & {_ATTENTIONS, *_ROTARIES}:
         return AttentionLayer(module, model if hasattr(module, "config") else None)
     names = [type(part).__name__ for part in module.modules()]
     if model and names[0].endswith("Attention") and not any("Attention" in n for n in names[1:]):

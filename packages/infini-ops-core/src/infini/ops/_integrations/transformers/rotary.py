@@ -1,4 +1,4 @@
-"""Ours in place of a model's `apply_rotary_pos_emb`."""
+"""Ours in place of a model's `apply_rotary_pos_emb` or `apply_rotary_emb`."""
 
 from __future__ import annotations
 
@@ -55,17 +55,49 @@ def _matches(theirs: Callable[..., Any], form: _Form, turned: int, dim: int) -> 
     heads, angles = noise(2, 2, 3, 3, 16), noise(2, 2, 3, turned // form.growth)
     keywords = {} if dim == 1 else {"unsqueeze_dim": dim}
     results = attempt(theirs, *heads.transpose(dim + 1, 3).clone(), *angles, **keywords)
+    return _is_ours(results, dim, *heads, *map(form.spread, angles), form.is_interleaved)
+
+
+def _is_ours(results: Any, dim: int, *arguments: Any) -> bool | None:
     if not isinstance(results, tuple) or len(results) != 2:
         return None
     declaration = DECLARATIONS["fused_rotary"]
-    arguments = (*heads, *map(form.spread, angles), form.is_interleaved)
     expected = declaration.reference(*bind(declaration, arguments, {}))
     return all(agree(r, e.transpose(dim, 2)) for r, e in zip(results, expected, strict=True))
 
 
-def replacement(theirs: Callable[..., Any]) -> Callable[..., Any] | None:
+def _of_real_angles(theirs: Callable[..., Any]) -> Callable[..., Any] | None:
     for form in _FORMS:
         others = (_matches(theirs, form, *case) for case in ((8, 1), (16, 2)))
         if _matches(theirs, form, 16, 1) and False not in others:
             return functools.partial(_rotate, theirs, form)
     return None
+
+
+def _as_real(dim: int, q: Tensor, k: Tensor, turns: Tensor) -> tuple[Tensor, ...]:
+    """The angles are rounded to the heads' dtype, as other models' are."""
+    cos, sin = _in_pairs(torch.view_as_real(turns).movedim(-1, 0).to(q.dtype))
+    return q.transpose(dim, 2), k.transpose(dim, 2), cos, sin
+
+
+def _multiply(theirs: Callable[..., Any], dim: int, *args: Any, **keywords: Any) -> Any:
+    is_plain = len(args) == 3 and not keywords and all(type(t) is Tensor for t in args)
+    if is_plain and [t.dim() for t in args] == [4, 4, 3] and args[2].is_complex():
+        try:
+            return tuple(t.transpose(dim, 2) for t in ops.fused_rotary(*_as_real(dim, *args), True))
+        except REFUSALS:
+            pass
+    return theirs(*args, **keywords)
+
+
+def _of_complex_angles(theirs: Callable[..., Any]) -> Callable[..., Any] | None:
+    given = *noise(2, 2, 3, 3, 16), torch.view_as_complex(noise(2, 3, 8, 2))
+    results = attempt(theirs, *(tensor.clone() for tensor in given))
+    for dim in (1, 2):
+        if _is_ours(results, dim, *_as_real(dim, *given), True):
+            return functools.partial(_multiply, theirs, dim)
+    return None
+
+
+# By the name that a model's file gives its function.
+REPLACEMENTS = {"apply_rotary_pos_emb": _of_real_angles, "apply_rotary_emb": _of_complex_angles}

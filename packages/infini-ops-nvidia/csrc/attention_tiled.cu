@@ -7,6 +7,7 @@ namespace {
 
 struct WarpCores {
   static constexpr int kRowsTogether = 16;
+  static constexpr bool kCopiesBoxes = false;
 
   __device__ static void GiveRegisters() {}
   __device__ static void TakeRegisters() {}

@@ -22,6 +22,14 @@ class Barrier {
         : "memory");
   }
 
+  // The phase also waits for that many bytes from Hopper's copy engine.
+  __device__ void ArriveExpecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(
+                     SharedAddress(this)),
+                 "r"(bytes)
+                 : "memory");
+  }
+
   // Arrives once this thread's copies so far have landed.
   __device__ void ArriveAfterCopies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(

@@ -14,35 +14,32 @@ struct JoinArguments {
   Schedule schedule;
 };
 
-// Blocks for each seam and head.
-__host__ __device__ int Spread(const AttentionProblem& p, const Schedule& s) {
-  const int rows =
-      p.queries * p.group < s.tile_rows ? p.queries * p.group : s.tile_rows;
-  const int spread =
-      (rows * ((p.width - 1) / kWarpColumns + 1) - 1) / kJoinWarps + 1;
-  return spread < kMaxSpread ? spread : kMaxSpread;
-}
-
 // A warp to some columns of a row. The order is fixed, and so is the result.
-template <typename T>
+template <typename T, int kInFlight>
 __global__ void __launch_bounds__(kJoinWarps* kWarpSize)
     JoinKernel(const __grid_constant__ JoinArguments a) {
-  constexpr int kInFlight = 16;
   const AttentionProblem& p = a.problem;
   const Schedule& s = a.schedule;
-  const int spread = Spread(p, s), chunks = (p.width - 1) / kWarpColumns + 1,
-            kv_head = blockIdx.x / spread % p.kv_heads,
-            team = blockIdx.x / spread / p.kv_heads;
   LetNextKernelStart();  // A product can then load its weights meanwhile.
+  const int head = s.join_spread.Divide(blockIdx.x),
+            kv_head = p.kv_heads.Remainder(head),
+            index = p.kv_heads.Divide(head),
+            team = s.is_fixed ? index * s.cuts : index;
+  Seam seam{{index, 0, 0, p.queries * p.group}, team + s.cuts - 1};
   WaitForPreviousKernel();
-  const Seam seam = s.seams[team];
-  for (int unit = blockIdx.x % spread * kJoinWarps + threadIdx.x / kWarpSize;
-       unit < seam.rows.count * chunks; unit += spread * kJoinWarps) {
-    const int row = unit / chunks, column = unit % chunks * kWarpColumns +
-                                            threadIdx.x % kWarpSize * 4;
+  if (!s.is_fixed) seam = s.seams[team];
+#pragma unroll 1
+  for (int unit = s.join_spread.Remainder(blockIdx.x) * kJoinWarps +
+                  threadIdx.x / kWarpSize;
+       unit < seam.rows.count * s.join_chunks;
+       unit += s.join_spread * kJoinWarps) {
+    const int row = s.join_chunks.Divide(unit),
+              column = s.join_chunks.Remainder(unit) * kWarpColumns +
+                       threadIdx.x % kWarpSize * 4;
     if (column >= p.width) continue;
     Mass total{kLowest, 0};
     float4 sum{};
+#pragma unroll 1
     for (int first = team; first <= seam.last_team; first += kInFlight) {
       Mass masses[kInFlight];
       float4 sums[kInFlight];
@@ -80,6 +77,19 @@ __global__ void __launch_bounds__(kJoinWarps* kWarpSize)
   }
 }
 
+template <typename T>
+const void* JoinOf(int pieces) {
+  return Symbol(pieces > 4 ? JoinKernel<T, 16> : JoinKernel<T, 4>);
+}
+
+// Nearly as many, with which no sequence of an even batch is cut needlessly.
+int EvenTeams(int teams, int batch) {
+  for (int fewer = teams; 10 * fewer >= 9 * teams; --fewer) {
+    if (fewer % batch == 0 || batch % fewer == 0) return fewer;
+  }
+  return teams;
+}
+
 }  // namespace
 
 Scheduler::Scheduler(const AttentionProblem& p, Pace pace, int bands,
@@ -92,7 +102,6 @@ Scheduler::Scheduler(const AttentionProblem& p, Pace pace, int bands,
   s.start_steps = pace.start_steps;
   s.least_steps = CeilDiv(pace.least_keys, pace.step_keys);
   s.members = bands * p.kv_heads;
-  s.has_whole_tiles = may_claim && p.queries > s.kFewQueries;
 
   // Bounds, whatever the lengths are.
   const int64_t each = CeilDiv(int64_t{p.queries} * p.group, s.tile_rows),
@@ -100,30 +109,52 @@ Scheduler::Scheduler(const AttentionProblem& p, Pace pace, int bands,
                 keys = std::min<int64_t>(
                     p.capacity, int64_t{p.left} + p.right + s.tile_queries),
                 steps = std::max<int64_t>(CeilDiv(keys, pace.step_keys), 1);
+  const int most_teams = std::max(blocks / s.members, 1);
+  const int64_t most_cuts = std::max<int64_t>(steps / s.least_steps, 1);
+  s.is_fixed = !p.is_packed && each == 1 &&
+               (p.batch == 1 || keys <= s.kLongKeys) &&
+               (!may_claim || p.batch <= most_teams);
+  s.has_whole_tiles = may_claim && !s.is_fixed && p.queries > s.kFewQueries;
+  if (s.is_fixed) {
+    s.teams = p.batch * std::clamp<int64_t>(most_teams / p.batch, 1, most_cuts);
+  } else {
+    s.teams = std::min<int64_t>(most_teams, tiles * most_cuts);
+    if (!s.has_whole_tiles) s.teams = EvenTeams(s.teams, p.batch);
+  }
+  if (!s.has_whole_tiles && s.teams % p.batch == 0) s.cuts = s.teams / p.batch;
   if (tiles > (1 << 30) / s.members ||
-      tiles > (1 << 30) / (steps + s.start_steps))
+      tiles > (1 << 30) / (steps + s.start_steps + s.cuts))
     Decline("there are too many queries and keys");
 
-  const bool are_all_whole =
-      s.has_whole_tiles && !p.is_packed && keys <= s.kLongKeys;
-  const int64_t parts = tiles * std::max<int64_t>(steps / s.least_steps, 1);
-  s.teams = std::clamp<int64_t>(blocks / s.members, 1, parts);
-  s.has_seams = s.teams > 1 && steps >= 2 * s.least_steps && !are_all_whole;
   s.blocks = s.teams * s.members;
   if (s.has_whole_tiles)
     s.blocks = std::max<int64_t>(s.blocks,
                                  std::min<int64_t>(blocks, tiles * s.members));
-  has_claims_ = s.has_whole_tiles && tiles * s.members > s.blocks;
-  if (!s.has_seams) return;
+  const bool are_tiles_alike =
+      !p.is_packed && p.lengths.step == 0 && p.right == kNoWindow;
+  has_claims_ =
+      s.has_whole_tiles && tiles * s.members > s.blocks && !are_tiles_alike;
+  const bool are_all_whole =
+      s.has_whole_tiles && !p.is_packed && keys <= s.kLongKeys;
+  s.has_seams =
+      s.is_fixed ? s.cuts > 1 : s.teams > 1 && most_cuts > 1 && !are_all_whole;
+  if (s.has_seams) PrepareJoin(p, s.is_fixed ? p.batch : s.teams - 1);
+}
 
+void Scheduler::PrepareJoin(const AttentionProblem& p, int seams) {
+  Schedule& s = schedule_;
   const uint64_t rows = uint64_t{2} * s.teams * p.kv_heads * s.tile_rows;
   sums_bytes_ = rows * p.width * sizeof(float);
   masses_bytes_ = rows * sizeof(Mass);
   seams_bytes_ = s.teams * sizeof(Seam);
-  join_ = Launcher(Symbol(p.type == FloatType::kFloat16 ? JoinKernel<Half>
-                                                        : JoinKernel<Bfloat16>),
-                   std::min<int64_t>(s.teams - 1, tiles == 1 ? 1 : s.teams) *
-                       p.kv_heads * Spread(p, s),
+  s.join_chunks = CeilDiv(p.width, kWarpColumns);
+  const int units =
+      std::min<int>(p.queries * p.group, s.tile_rows) * s.join_chunks;
+  s.join_spread = std::min<int>(CeilDiv(units, kJoinWarps), kMaxSpread);
+  const int pieces = CeilDiv(s.teams, p.batch) + !s.is_fixed;
+  join_ = Launcher(p.type == FloatType::kFloat16 ? JoinOf<Half>(pieces)
+                                                 : JoinOf<Bfloat16>(pieces),
+                   int64_t{seams} * p.kv_heads * s.join_spread,
                    kJoinWarps * kWarpSize, 1, kStartsEarly);
 }
 

@@ -10,17 +10,32 @@
 namespace infini_ops {
 
 // Of a lane's two rows: `row`, and the eighth after it.
-template <int kScores>
-struct RunningSoftmax {
-  float peak[2] = {kLowest, kLowest};  // In base 2.
-  float sum[2] = {};                   // Of this lane's columns.
+struct RowMasses {
+  float peak[2];   // In base 2.
+  float sum[2];    // Of this lane's columns.
   float decay[2];  // What the last step asks of earlier sums.
+
+  template <int kSums>
+  __device__ void Rescale(float (&sums)[kSums]) const {
+    if (!__any_sync(~0u, decay[0] != 1 || decay[1] != 1)) return;
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) sums[i] *= decay[i / 2 % 2];
+  }
+};
+
+template <int kScores>
+struct RunningSoftmax : RowMasses {
+  // How far a score may pass `peak`, which then rarely moves. Weights stay well
+  // within fp16.
+  static constexpr float kSlack = 6;
+
   float scale;
   int own[2];  // The keys that the rows are aligned with.
 
   __device__ RunningSoftmax(const AttentionProblem& p, const Piece& piece,
                             int row)
-      : scale(p.scale * p.k_scales.At(piece.rows.sequence, piece.kv_head)) {
+      : RowMasses{{kLowest, kLowest}},
+        scale(p.scale * p.k_scales.At(piece.rows.sequence, piece.kv_head)) {
 #pragma unroll
     for (int r = 0; r < 2; ++r)
       own[r] = piece.diagonal +
@@ -80,15 +95,17 @@ struct RunningSoftmax {
                        float (&scores)[kScores]) {
     // A plain scale keeps the order, so it can wait for the exponential's FMA.
     float factor = scale * kLog2E;
-    if (p.softcap > 0 || !(scale > 0)) {
+    if (__builtin_expect(p.softcap > 0 || !(scale > 0), false)) {
       factor = kLog2E;
       p.Score(scores, scale);
     }
     const int end = base + 2 * kScores;
-    if (end > min(piece.end_key, own[0] + p.right + 1) ||
-        base < own[1] - p.left)
+    if (__builtin_expect(end > min(piece.end_key, own[0] + p.right + 1) ||
+                             base < own[1] - p.left,
+                         false))
       ApplyBounds(p, base, piece.end_key, scores);
-    if (p.mask.data && end > piece.diagonal) ApplyMask(p, piece, base, scores);
+    if (__builtin_expect(p.mask.data && end > piece.diagonal, false))
+      ApplyMask(p, piece, base, scores);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       float highest = scores[Index(r, 0)];
@@ -97,13 +114,15 @@ struct RunningSoftmax {
         highest = fmaxf(highest, scores[Index(r, i)]);
       highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, 1));
       highest = fmaxf(highest, __shfl_xor_sync(~0u, highest, 2));
-      highest = fmaxf(peak[r], __fmul_rn(highest, factor));
+      highest = __fmul_rn(highest, factor);
+      highest = highest > peak[r] + kSlack ? highest : peak[r];
       decay[r] = Exp2(peak[r] - highest);
       peak[r] = highest;
     }
     // The FMA keeps what `peak` lost to rounding, which for one this large
     // could overflow.
-    if (fmaxf(fabsf(peak[0]), fabsf(peak[1])) > 0x1p20f) {
+    if (__builtin_expect(fmaxf(fabsf(peak[0]), fabsf(peak[1])) > 0x1p20f,
+                         false)) {
 #pragma unroll
       for (int i = 0; i < kScores; ++i)
         scores[i] = __fmul_rn(scores[i], factor);
@@ -126,14 +145,14 @@ struct RunningSoftmax {
 };
 
 // The lane has `sums` from `first_column` on.
-template <typename T, int kSums, typename Softmax>
+template <typename T, int kSums>
 __device__ void StoreRows(const AttentionProblem& p, const Schedule& s,
                           const Piece& piece, int row, int first_column,
-                          const Softmax& softmax, const float (&sums)[kSums]) {
+                          const RowMasses& masses, const float (&sums)[kSums]) {
   const int t = threadIdx.x % 4, columns = p.width - first_column;
 #pragma unroll
   for (int r = 0; r < 2; ++r, row += 8) {
-    Mass mass{softmax.peak[r], softmax.sum[r]};
+    Mass mass{masses.peak[r], masses.sum[r]};
     mass.sum += __shfl_xor_sync(~0u, mass.sum, 1);
     mass.sum += __shfl_xor_sync(~0u, mass.sum, 2);
     const bool exists = row < piece.rows.count,
