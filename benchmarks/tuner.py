@@ -168,7 +168,7 @@ def prompt_rows() -> list[Row]:
 
 
 def unmeasured_rows() -> list[Row]:
-    """Causal varlen attention with 32 heads of 96, which slot 0 declines, with tuning off."""
+    """Causal varlen attention with 32 heads of 96 and tuning off."""
     rows = []
     for lengths in ([4096] * 4, [1024] * 2, list(range(30, 800, 12))):
         offsets = torch.tensor([0, *itertools.accumulate(lengths)], device=DEVICE).int()

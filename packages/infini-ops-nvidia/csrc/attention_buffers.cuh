@@ -96,7 +96,7 @@ struct Buffers {
     Ring<kPieces, 1>
         q;  // Each thread reads `piece`, so each answers for itself.
     Ring<kStages> k, v;
-    Piece pieces[kPieces];  // They come with `q`.
+    Loaded pieces[kPieces];  // They come with `q`.
     uint32_t claimed[2];
     Weighed weighed[kSharesWeights ? kWarpgroupSize : 1];
   };

@@ -26,20 +26,15 @@ class Loader {
       : a_(a), p_(a.problem), s_(a.schedule), buffers_(buffers) {}
 
   __device__ void Run() {
-    Worklist list(p_, s_);
-    int early_steps = list.early_steps();
+    Worklist list(p_, s_, s_.is_fixed);
     for (uint32_t round = 0;;) {
       Piece piece{};
-      if (early_steps <= 0 && !list.is_done()) {
+      if (!list.wants_whole()) {
         piece = list.Next();
-      } else if (list.Whole(Claim(round++), piece)) {
-        early_steps -= s_.start_steps + B::Steps(piece);
-      } else if (list.is_done()) {
+      } else if (!list.Whole(Claim(round++), piece) && list.is_done()) {
         break;
-      } else {
-        early_steps = 0;
       }
-      if (piece.rows.count > 0) Load(piece);
+      if (piece.rows.count > 0) Load(Examine(piece));
     }
     Announce({});
     buffers_.signals.q.Fill(pieces_);
@@ -59,7 +54,7 @@ class Loader {
     return claimed;
   }
 
-  __device__ void Announce(const Piece& piece) {
+  __device__ void Announce(const Loaded& piece) {
     buffers_.signals.q.WaitForRoom(pieces_);
     if (threadIdx.x == 0) {
       buffers_.signals.pieces[pieces_ % B::kPieces] = piece;
@@ -67,15 +62,35 @@ class Loader {
     }
   }
 
+  // Leaves out the padding at its ends. True if there is none between them.
+  __device__ bool Trim(Piece& piece) const {
+    const char* mask = p_.mask.data + piece.rows.sequence * p_.mask.batch_step;
+    uint32_t count = 0, end = 0, from_end = 0;
+#pragma unroll 8
+    for (int key = piece.first_key + threadIdx.x % kWarpSize;
+         key < piece.end_key; key += kWarpSize) {
+      const bool is_seen = mask[key * p_.mask.key_step];
+      count += is_seen, end = is_seen ? key + 1 : end;
+      from_end = max(from_end, is_seen ? uint32_t(piece.end_key - key) : 0);
+    }
+    piece.first_key = piece.end_key - __reduce_max_sync(~0u, from_end);
+    piece.end_key = max(piece.first_key, int(__reduce_max_sync(~0u, end)));
+    return __reduce_add_sync(~0u, count) == piece.end_key - piece.first_key;
+  }
+
   // A box must not cross pages, nor reach keys that the piece does not have:
   // their values may be NaN.
-  __device__ int BoxedSteps(const Piece& piece) const {
+  __device__ Loaded Examine(Piece piece) const {
+    const bool is_masked = p_.mask.data && !(p_.is_top_left && Trim(piece));
     const bool is_aligned = p_.capacity == p_.block_size ||
                             (piece.first_key & (a_.box_rows - 1)) == 0;
-    return a_.box_rows > 0 && is_aligned && piece.key_start >= 0 &&
-                   piece.key_start + piece.end_key <= p_.capacity
-               ? (piece.end_key - piece.first_key) / B::kKeys
-               : 0;
+    const bool has_boxes = a_.box_rows > 0 && is_aligned &&
+                           piece.key_start >= 0 &&
+                           piece.key_start + piece.end_key <= p_.capacity;
+    const int boxed =
+        has_boxes ? (piece.end_key - piece.first_key) / B::kKeys : 0;
+    return {piece, is_masked ? piece.diagonal : kNoWindow,
+            piece.first_key + boxed * B::kKeys};
   }
 
   template <int kColumns>
@@ -128,7 +143,7 @@ class Loader {
     ring.FillAfterStores(use);
   }
 
-  __device__ void Load(const Piece& piece) {
+  __device__ void Load(const Loaded& piece) {
     const auto locate = [&](int step) {
       const int key = piece.first_key + step * B::kKeys + Keys::own();
       return p_.Locate(piece.rows.sequence, piece.key_start + key,
@@ -142,7 +157,8 @@ class Loader {
     };
     // Its buffer may be free only once the previous piece has nearly ended.
     if (const char* row = query()) PrefetchToL2(row, 2 * p_.depth);
-    const int steps = B::Steps(piece), boxed = BoxedSteps(piece);
+    const int steps = B::Steps(piece),
+              boxed = (piece.end_boxed - piece.first_key) / B::kKeys;
 #pragma unroll 1
     for (int step = 0; step <= steps; ++step) {
       const CacheSlot next = locate(step + 1);

@@ -26,6 +26,7 @@ __global__ void __launch_bounds__(kJoinWarps* kWarpSize)
             index = p.kv_heads.Divide(head),
             team = s.is_fixed ? index * s.cuts : index;
   Seam seam{{index, 0, 0, p.queries * p.group}, team + s.cuts - 1};
+  Touch(a);
   WaitForPreviousKernel();
   if (!s.is_fixed) seam = s.seams[team];
 #pragma unroll 1
@@ -79,7 +80,10 @@ __global__ void __launch_bounds__(kJoinWarps* kWarpSize)
 
 template <typename T>
 const void* JoinOf(int pieces) {
-  return Symbol(pieces > 4 ? JoinKernel<T, 16> : JoinKernel<T, 4>);
+  return Symbol(pieces <= 4    ? JoinKernel<T, 4>
+                : pieces <= 8  ? JoinKernel<T, 8>
+                : pieces <= 16 ? JoinKernel<T, 16>
+                               : JoinKernel<T, 36>);
 }
 
 // Nearly as many, with which no sequence of an even batch is cut needlessly.
@@ -93,7 +97,9 @@ int EvenTeams(int teams, int batch) {
 }  // namespace
 
 Scheduler::Scheduler(const AttentionProblem& p, Pace pace, int bands,
-                     int blocks, bool may_claim) {
+                     const DeviceFacts& device, int load, bool may_claim) {
+  const int blocks = load * device.multiprocessors,
+            room = device.multiprocessors / 2;
   Schedule& s = schedule_;
   s.block_rows = pace.block_rows;
   s.tile_rows = bands * pace.block_rows;
@@ -116,7 +122,11 @@ Scheduler::Scheduler(const AttentionProblem& p, Pace pace, int bands,
                (!may_claim || p.batch <= most_teams);
   s.has_whole_tiles = may_claim && !s.is_fixed && p.queries > s.kFewQueries;
   if (s.is_fixed) {
-    s.teams = p.batch * std::clamp<int64_t>(most_teams / p.batch, 1, most_cuts);
+    int64_t cuts = std::clamp<int64_t>(most_teams / p.batch, 1, most_cuts);
+    // If there is a join anyway, idle multiprocessors halve the pieces.
+    if (cuts > 1)
+      cuts = std::clamp<int64_t>(room / s.members / p.batch, cuts, 2 * cuts);
+    s.teams = p.batch * cuts;
   } else {
     s.teams = std::min<int64_t>(most_teams, tiles * most_cuts);
     if (!s.has_whole_tiles) s.teams = EvenTeams(s.teams, p.batch);
@@ -130,6 +140,7 @@ Scheduler::Scheduler(const AttentionProblem& p, Pace pace, int bands,
   if (s.has_whole_tiles)
     s.blocks = std::max<int64_t>(s.blocks,
                                  std::min<int64_t>(blocks, tiles * s.members));
+  s.leaves_room = s.blocks <= room;
   const bool are_tiles_alike =
       !p.is_packed && p.lengths.step == 0 && p.right == kNoWindow;
   has_claims_ =

@@ -80,6 +80,7 @@ struct Schedule {
   static constexpr int kFewQueries = 16, kLongKeys = 1024;
 
   bool is_fixed, has_whole_tiles, has_seams;
+  bool leaves_room;  // For its neighbours on the stream to overlap it.
   SmallDivisor members, teams, tile_rows;
   SmallDivisor cuts;  // The teams of each sequence, if all are as long.
   int block_rows, tile_queries;
@@ -105,9 +106,9 @@ struct Schedule {
 class Scheduler {
  public:
   // A tile has `bands` blocks for each head, which find each other's keys in
-  // L2.
-  Scheduler(const AttentionProblem& problem, Pace pace, int bands, int blocks,
-            bool may_claim);
+  // L2. Each multiprocessor gets about `load` blocks.
+  Scheduler(const AttentionProblem& problem, Pace pace, int bands,
+            const DeviceFacts& device, int load, bool may_claim);
 
   const Schedule& schedule() const { return schedule_; }
   uint64_t WorkspaceBytes() const;
@@ -126,12 +127,23 @@ class Scheduler {
   Launcher join_;
 };
 
+// Has the constant cache fetch a kernel's argument while it waits anyway.
+template <typename Arguments>
+__device__ void Touch(const Arguments& arguments) {
+  uint32_t mixed = 0;
+#pragma unroll
+  for (int i = 0; i < sizeof(arguments) / 4; i += 16)
+    mixed ^= reinterpret_cast<const uint32_t*>(&arguments)[i];
+  if (mixed == 0x9E3779B9) __nanosleep(0);
+}
+
 // A block's pieces. All lanes of a warp go through them together.
 class Worklist {
  public:
-  __device__ Worklist(const AttentionProblem& p, const Schedule& s)
-      : p_(p), s_(s), end_(s.is_fixed) {
-    if (s.is_fixed) return;
+  __device__ Worklist(const AttentionProblem& p, const Schedule& s,
+                      bool is_fixed)
+      : p_(p), s_(s), is_fixed_(is_fixed), end_(is_fixed) {
+    if (is_fixed) return;
     uint32_t share = 0;
     if (s.has_whole_tiles) {
       share = s.teams.Divide(Total([&](const Run& run) { return Cost(run); }));
@@ -140,20 +152,24 @@ class Worklist {
     const uint32_t total = Total(InParts());
     part_ = max(s.teams.DivideUp(total), s.least_steps);
     if (team() >= s.teams) return;
-    if (team() % 2) early_steps_ = int(share) - int(part_);
+    early_steps_ = int(share) - int(part_);
     position_ = team() * part_;
     end_ = min(total, position_ + part_);
     Mark({});
   }
 
   // Parts wait for memory and whole tiles for the tensor cores. So that they
-  // overlap, half of the teams do their share of whole tiles first.
-  __device__ int early_steps() const { return early_steps_; }
+  // overlap, teams break off at different points for their share of the latter.
+  __device__ bool wants_whole() const {
+    return is_done() ||
+           (early_steps_ > 0 &&
+            position_ >= team() * part_ + team() % 4 * (part_ / 3));
+  }
 
   // The next of its team's part.
   __device__ Piece Next() {
     if (is_done()) return {};
-    if (s_.is_fixed) return ++position_, Fixed();
+    if (is_fixed_) return ++position_, Fixed();
     while (position_ < end_ && Seek(in_parts_, position_, InParts())) {
       const Run run = RunAt(in_parts_.run);
       const uint32_t each = Span(run), begin = team() * part_,
@@ -189,11 +205,16 @@ class Worklist {
     const auto count = [&](const Run& run) {
       return IsInParts(run) ? 0 : run.tiles;
     };
+    const int early_steps = early_steps_;
+    early_steps_ = 0;
     if (!s_.has_whole_tiles || !Seek(whole_, tile, count)) return false;
     const Run run = RunAt(whole_.run);
     if (tile - whole_.start >= run.tiles) return false;
     piece = PieceOf(run, run.tiles - 1 - (tile - whole_.start),
                     s_.members.Remainder(number));
+    const int steps =
+        s_.start_steps + ((piece.end_key - piece.first_key) >> s_.key_shift);
+    if (2 * early_steps > 3 * steps) early_steps_ = early_steps - steps;
     return true;
   }
 
@@ -349,6 +370,7 @@ class Worklist {
 
   const AttentionProblem& p_;
   const Schedule& s_;
+  bool is_fixed_;
   uint32_t long_steps_ = 0, part_, position_ = 0, end_;
   int early_steps_ = 0;
   Cursor in_parts_{}, whole_{};

@@ -9,6 +9,12 @@
 
 namespace infini_ops {
 
+// What the loader has found out about a piece.
+struct Loaded : Piece {
+  int first_masked;  // The mask hides no key before it.
+  int end_boxed;     // The copy engine brings the keys before it.
+};
+
 // Of a lane's two rows: `row`, and the eighth after it.
 struct RowMasses {
   float peak[2];   // In base 2.
@@ -91,7 +97,7 @@ struct RunningSoftmax : RowMasses {
   }
 
   // Turns dot products into weights.
-  __device__ void Step(const AttentionProblem& p, const Piece& piece, int base,
+  __device__ void Step(const AttentionProblem& p, const Loaded& piece, int base,
                        float (&scores)[kScores]) {
     // A plain scale keeps the order, so it can wait for the exponential's FMA.
     float factor = scale * kLog2E;
@@ -104,7 +110,7 @@ struct RunningSoftmax : RowMasses {
                              base < own[1] - p.left,
                          false))
       ApplyBounds(p, base, piece.end_key, scores);
-    if (__builtin_expect(p.mask.data && end > piece.diagonal, false))
+    if (__builtin_expect(end > piece.first_masked, false))
       ApplyMask(p, piece, base, scores);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {

@@ -21,7 +21,6 @@ constexpr Pace kPace{kRows, kWarpKeys, 8, 128};
 struct SplitArguments {
   AttentionProblem problem;
   Schedule schedule;
-  bool leaves_room;  // For its neighbours on the stream to overlap it.
 };
 
 // Heads of up to `kDepthValue` elements, in a cache of that format.
@@ -283,20 +282,23 @@ __device__ void Attend(const AttentionProblem& p, const Piece& piece,
   }
 }
 
-template <typename H>
+// A small call spends its time fetching code, so a fixed schedule has a kernel
+// of its own.
+template <typename H, bool kIsFixed>
 __global__ void __launch_bounds__(H::kWarps* kWarpSize, H::kDepth > 128 ? 1 : 3)
     SplitKernel(const __grid_constant__ SplitArguments a) {
   extern __shared__ __align__(128) char memory[];
   auto* results = reinterpret_cast<typename H::Result*>(memory);
+  if (a.schedule.leaves_room) Touch(a);
   WaitForPreviousKernel();
-  if (a.leaves_room) LetNextKernelStart();
-  Worklist list(a.problem, a.schedule);
+  if (a.schedule.leaves_room) LetNextKernelStart();
+  Worklist list(a.problem, a.schedule, kIsFixed || a.schedule.is_fixed);
   for (Piece piece; (piece = list.Next()).rows.count > 0;) {
     Attend<H>(a.problem, piece, results[threadIdx.x / kWarpSize]);
     if (list.is_done()) LetNextKernelStart();
     __syncthreads();
     JoinWarps<H>(a, piece, results);
-    if (list.is_done()) return;
+    if (kIsFixed || list.is_done()) return;
     __syncthreads();
   }
 }
@@ -305,10 +307,7 @@ class SplitAttention : public AttentionMethod {
  public:
   SplitAttention(const AttentionProblem& p, const DeviceFacts& device, int rows,
                  int load)
-      : scheduler_(p, kPace, CeilDiv(rows, kRows),
-                   load * device.multiprocessors, false),
-        leaves_room_(scheduler_.schedule().blocks <=
-                     device.multiprocessors / 2) {
+      : scheduler_(p, kPace, CeilDiv(rows, kRows), device, load, false) {
     launcher_ =
         p.type == FloatType::kFloat16 ? ForType<Half>(p) : ForType<Bfloat16>(p);
   }
@@ -319,8 +318,7 @@ class SplitAttention : public AttentionMethod {
 
   void Run(const AttentionProblem& problem, void* workspace,
            void* stream) const override {
-    SplitArguments arguments{problem, scheduler_.Start(workspace, stream),
-                             leaves_room_};
+    SplitArguments arguments{problem, scheduler_.Start(workspace, stream)};
     launcher_(&arguments, stream);
     scheduler_.Join(problem, arguments.schedule, stream);
   }
@@ -345,13 +343,14 @@ class SplitAttention : public AttentionMethod {
 
   template <typename H>
   Launcher For() const {
-    return Launcher(Symbol(SplitKernel<H>), scheduler_.schedule().blocks,
-                    H::kWarps * kWarpSize, 1,
-                    {H::kWarps * kStages * H::kStageBytes, 1, leaves_room_});
+    const Schedule& s = scheduler_.schedule();
+    return Launcher(
+        Symbol(s.is_fixed ? SplitKernel<H, !H::kIsFp8> : SplitKernel<H, false>),
+        s.blocks, H::kWarps * kWarpSize, 1,
+        {H::kWarps * kStages * H::kStageBytes, 1, s.leaves_room});
   }
 
   Scheduler scheduler_;
-  bool leaves_room_;
   Launcher launcher_;
 };
 

@@ -9,7 +9,9 @@ struct WarpCores {
   static constexpr int kRowsTogether = 16;
   static constexpr bool kCopiesBoxes = false;
 
+  template <typename B>
   __device__ static void GiveRegisters() {}
+  template <typename B>
   __device__ static void TakeRegisters() {}
   __device__ static void Fence() {}
 

@@ -38,7 +38,7 @@ __device__ void Compute(const TiledArguments& a, B buffers, int group) {
 
   for (uint32_t pieces = 0, use = 0;; ++pieces) {
     signals.q.WaitForData(pieces);
-    const Piece piece = signals.pieces[pieces % B::kPieces];
+    const Loaded piece = signals.pieces[pieces % B::kPieces];
     if (piece.rows.count == 0) break;
     if (__shfl_sync(~0u, row - row % kTogether >= piece.rows.count, 0)) {
       signals.q.Release(pieces);
@@ -127,7 +127,7 @@ __device__ void Compute(const TiledArguments& a, B buffers, int group) {
     for (int base = piece.first_key + kKeys; base < piece.end_key;
          base += kKeys) {
       buffers.WaitForValues(use);
-      Cores::Fence();
+      if (base >= piece.end_boxed) Cores::Fence();
       if (takes_turns) turns.Take();
       start_scores(use + 1);
       start_sums();
@@ -158,15 +158,16 @@ __global__ void __launch_bounds__(kTiledThreads, 1)
     signals.k.Prepare(kWarpgroupSize);
     signals.v.Prepare(kWarpgroupSize);
   }
+  if (a.schedule.leaves_room) Touch(a);
   __syncthreads();
   FollowPreviousKernel();
   // Through a shuffle, so that the compiler knows that a warp agrees on it.
   const int group = __shfl_sync(~0u, threadIdx.x / kWarpgroupSize, 0);
   if (group == 0) {
-    Cores::GiveRegisters();
+    Cores::template GiveRegisters<B>();
     Loader<T, B, Cores>(a, buffers).Run();
   } else {
-    Cores::TakeRegisters();
+    Cores::template TakeRegisters<B>();
     Compute<T, B, Cores>(a, buffers, group - 1);
   }
 }
@@ -182,9 +183,9 @@ class TiledAttention : public AttentionMethod {
  public:
   TiledAttention(const AttentionProblem& p, const DeviceFacts& device)
       : scheduler_(p, {B::kRows, B::kKeys, 1, 2 * B::kKeys}, Bands(p, device),
-                   device.multiprocessors, true),
-        apart_(For<B>(p, device)),
-        joined_(For<Joined>(p, device)) {}
+                   device, 1, true),
+        apart_(For<B>(p)),
+        joined_(For<Joined>(p)) {}
 
   uint64_t WorkspaceBytes() const override {
     return scheduler_.WorkspaceBytes();
@@ -237,13 +238,13 @@ class TiledAttention : public AttentionMethod {
   }
 
   template <typename Shape>
-  Launcher For(const AttentionProblem& p, const DeviceFacts& device) const {
-    const int blocks = scheduler_.schedule().blocks;
+  Launcher For(const AttentionProblem& p) const {
+    const Schedule& s = scheduler_.schedule();
     return Launcher(Symbol(p.type == FloatType::kFloat16
                                ? TiledKernel<Half, Shape, Cores>
                                : TiledKernel<Bfloat16, Shape, Cores>),
-                    blocks, kTiledThreads, 1,
-                    {Shape::kBytes, 1, blocks <= device.multiprocessors / 2});
+                    s.blocks, kTiledThreads, 1,
+                    {Shape::kBytes, 1, s.leaves_room});
   }
 
   Scheduler scheduler_;

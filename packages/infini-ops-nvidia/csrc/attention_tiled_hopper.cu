@@ -6,15 +6,23 @@
 namespace infini_ops {
 namespace {
 
+// Registers of a thread that computes. The loader has what is left of the 168
+// that each starts with, and holds up short pieces if it spills.
+template <typename B>
+constexpr int kComputing = B::kGroupWidth > 128 ? 208 : 200;
+
 struct HopperCores {
   static constexpr int kRowsTogether = kGroupRows;
   static constexpr bool kCopiesBoxes = true;
 
+  template <typename B>
   __device__ static void GiveRegisters() {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(
+        3 * 168 - 2 * kComputing<B>));
   }
+  template <typename B>
   __device__ static void TakeRegisters() {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kComputing<B>));
   }
   __device__ static void Fence() { FenceForProducts(); }
 
@@ -26,7 +34,9 @@ struct HopperCores {
   template <typename T, typename B>
   __device__ static void StartScores(float* scores, uint32_t queries,
                                      uint32_t keys) {
-    const uint64_t q = Describe(queries), k = Describe(keys);
+    // The shuffles keep every descriptor in the uniform registers.
+    const uint64_t q = Describe(__shfl_sync(~0u, queries, 0)),
+                   k = Describe(__shfl_sync(~0u, keys, 0));
     BeginProducts();
     MultiplyTransposedAsync<T, B::kKeys, false>(scores, q, k);
 #pragma unroll
@@ -63,7 +73,7 @@ AttentionMethodPtr MakeHopperAttention(const AttentionProblem& p,
                                        const DeviceFacts& device) {
   return FirstThatFits<
       HopperCores, Buffers<64, 64, 128, 128, 4, 2>,
-      Buffers<96, 128, 128, 128, 3>, Buffers<128, 128, 128, 128, 3>,
+      Buffers<96, 128, 128, 128, 2, 2>, Buffers<128, 128, 128, 128, 2, 2>,
       Buffers<192, 128, 128, 128, 2>, Buffers<192, 192, 128, 64, 3>,
       Buffers<kMaxHead, kMaxHead, 128, 64, 2>,
       Buffers<kMaxLatentHead, kMaxLatents, 64, 32, 2>>(p, device);

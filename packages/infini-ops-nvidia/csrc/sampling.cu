@@ -4,7 +4,8 @@
 // token with the highest noisy score is tested against it, and if it fails, so
 // does every token at or below it, and the best of the rest is next. Each
 // failure halves the remaining mass on average. Noise is worked out only for
-// tokens that a bound on it does not rule out.
+// the few tokens that a bound on it does not rule out, and they serve as the
+// next candidates too.
 
 #include "indices.h"
 #include "kernel.h"
@@ -90,10 +91,9 @@ __device__ float Gumbel(uint32_t word) {
   return -logf(-logf(((word >> 9) + 0.5f) * 0x1p-23f));
 }
 
-// Above the noise of that word and of any lower one, in base 2, with room for
-// rounding: `-log(u)` is at least `1 - u`.
-__device__ float MostNoise(uint32_t word) {
-  return __clz(~word | 0x100) + 1.01f;
+// Below `-log(u)` for that word and for any lower one, as `1 - u` is.
+__device__ float LeastWait(uint32_t word) {
+  return __uint_as_float(0x3F800000 | ~word >> 9) - 1;
 }
 
 template <typename T>
@@ -109,14 +109,12 @@ struct Row {
         -INFINITY);
   }
 
-  // Calls `visit(first token, logits)` with each group of this thread. The
-  // lanes of a warp do so together.
+  // Calls `visit(first token, logits)` with each group of this thread.
   template <typename Visit>
   __device__ void ForEachGroup(Visit visit) const {
     constexpr int kInFlight = 4;
     const int stride = a.team.size() * kGroup;
-    const int end = a.vocabulary + threadIdx.x % kWarpSize * kGroup;
-    for (int first = a.team.member() * kGroup; first < end;
+    for (int first = a.team.member() * kGroup; first < a.vocabulary;
          first += kInFlight * stride) {
       Pack<T, kGroup> packs[kInFlight];
 #pragma unroll
@@ -197,10 +195,131 @@ __device__ float KthHighest(const Row<T>& row, uint32_t k) {
   return fmaxf(Ranked::ValueOf(prefix), -INFINITY);
 }
 
-struct Survey {
-  Ranked best;  // By noisy score.
-  float mass;
+__device__ float HighestOf(const float (&logits)[kGroup]) {
+  return fmaxf(fmaxf(logits[0], logits[1]), fmaxf(logits[2], logits[3]));
+}
+
+// 0 at the peak, even if that is infinite.
+__device__ float BelowPeak(float logit, float peak, float difference) {
+  return logit == peak ? 0 : fmaxf(difference, -INFINITY);
+}
+
+// A sum of weights, of which the peak's is 1.
+struct Mass {
+  float peak, sum;
 };
+
+// By noisy score. No token but a thread's best is above `rest`.
+struct Candidates {
+  Ranked best, rest;
+};
+
+template <typename T>
+struct Sampler {
+  // So many tokens are expected to pass the bound on the noise.
+  static constexpr float kCandidates = 32;
+
+  Row<T> row;
+  float heat, rate, least_score;
+  uint4 counter;
+  uint2 key;
+
+  __device__ float Weight(float logit, float peak) const {
+    return Exp2(BelowPeak(logit, peak, (logit - peak) * rate));
+  }
+
+  __device__ Mass Weigh(float least) const {
+    const auto at = [&](Mass mass, float peak) {
+      return mass.sum * Weight(mass.peak, peak);
+    };
+    Mass own{-INFINITY, 0};
+    row.ForEachGroup([&](int, const float (&logits)[kGroup]) {
+      const float highest = HighestOf(logits);
+      if (highest < least) return;
+      if (highest > own.peak) own = {highest, at(own, highest)};
+#pragma unroll
+      for (float logit : logits) {
+        if (logit >= least) own.sum += Weight(logit, own.peak);
+      }
+    });
+    __syncthreads();
+    return Reduce(row.a.team, own, [&](Mass x, Mass y) {
+      const float peak = fmaxf(x.peak, y.peak);
+      return Mass{peak, __fadd_rn(at(x, peak), at(y, peak))};
+    });
+  }
+
+  // This thread's, of the tokens from `least` up. With a `mass.sum` of 0 it
+  // rules none out.
+  __device__ Candidates Draw(float least, Mass mass) const {
+    const float bar = mass.sum / kCandidates, per_bar = 1.01f / bar;
+    Candidates own{{}, mass.sum > 0 ? Ranked::Of(logf(bar), 0) : Ranked{}};
+    row.ForEachGroup([&](int first, const float (&logits)[kGroup]) {
+      const float highest = HighestOf(logits);
+      if (highest < least || highest == -INFINITY) return;
+      const uint4 noise = Philox(
+          {uint32_t(first / kGroup), counter.y, counter.z, counter.w}, key);
+      if (Weight(highest, mass.peak) * per_bar <
+          LeastWait(max(max(noise.x, noise.y), max(noise.z, noise.w))))
+        return;
+      const uint32_t words[kGroup] = {noise.x, noise.y, noise.z, noise.w};
+#pragma unroll
+      for (int i = 0; i < kGroup; ++i) {
+        const float score =
+            BelowPeak(logits[i], mass.peak, (logits[i] - mass.peak) / heat);
+        if (logits[i] < least || score < least_score) continue;
+        const Ranked noisy = Ranked::Of(score + Gumbel(words[i]), first + i);
+        own.rest = Highest{}(own.rest, {min(own.best.bits, noisy.bits)});
+        own.best = Highest{}(own.best, noisy);
+      }
+    });
+    return own;
+  }
+
+  // `least` is the lowest logit that top-k keeps.
+  __device__ uint32_t Sample(float least, float top_p) const {
+    float least_weighed = row.a.is_joint && top_p < 1 ? -INFINITY : least,
+          budget;
+    Candidates own{};
+    uint32_t token = 0;
+    // The first round weighs all that top-p is a share of. Each later one
+    // weighs what is above the last candidate.
+#pragma unroll 1
+    for (bool is_first = true;; is_first = false) {
+      Mass mass = Weigh(least_weighed);
+      if (is_first) budget = top_p * mass.sum;
+      if (is_first ? mass.peak == -INFINITY : mass.sum < budget) return token;
+      if (least_weighed < least) mass.sum = 0;
+#pragma unroll 1
+      for (bool draws = is_first;; draws = true) {
+        if (draws) own = Draw(least, mass), mass.sum = 0;
+        __syncthreads();
+        const Candidates all =
+            Reduce(row.a.team, own, [](Candidates x, Candidates y) {
+              return Candidates{Highest{}(x.best, y.best),
+                                Highest{}(x.rest, y.rest)};
+            });
+        token = all.best.index();
+        if (all.best.bits > all.rest.bits) break;
+      }
+      const float logit = row.At(token);
+      if (top_p >= 1 || logit == mass.peak) return token;
+      least = least_weighed = nextafterf(logit, INFINITY);
+      if (own.best.bits && row.At(own.best.index()) < least) own.best = {};
+    }
+  }
+};
+
+template <typename T>
+__device__ uint32_t FirstHighest(const Row<T>& row) {
+  Ranked best{};
+  row.ForEachGroup([&](int first, const float (&logits)[kGroup]) {
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i)
+      best = Highest{}(best, Ranked::Of(logits[i], first + i));
+  });
+  return Reduce(row.a.team, best, Highest{}).index();
+}
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads, 2)
@@ -214,83 +333,18 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int64_t top_k = a.top_k.At(index, draw);
   const uint64_t seed = a.seed.At(index, draw),
                  offset = a.offset.At(index, draw);
-
-  Ranked greedy{};
-  row.ForEachGroup([&](int first, const float (&logits)[kGroup]) {
-#pragma unroll
-    for (int i = 0; i < kGroup; ++i)
-      greedy = Highest{}(greedy, Ranked::Of(logits[i], first + i));
-  });
-  greedy = Reduce(a.team, greedy, Highest{});
-  const float peak = greedy.value();
-  uint32_t token = greedy.index();
-
-  if (heat > 0 && peak > -INFINITY) {
-    float least =
-        top_k > 0 && top_k < a.vocabulary ? KthHighest(row, top_k) : -INFINITY;
-    float least_weighed = a.is_joint && top_p < 1 ? -INFINITY : least,
-          budget = 0;
-    const float rate = fminf(kLog2E / heat, FLT_MAX),
-                least_score = logf(min_p > 1 ? 1 : min_p);
-    const auto below_peak = [&](float logit, float difference) {
-      return logit == peak ? 0 : fmaxf(difference, -INFINITY);
-    };
-    const auto in_base_2 = [&](float logit) {
-      return below_peak(logit, (logit - peak) * rate);
-    };
-    // The first round weighs all that top-p is a share of. Each later one
-    // weighs what is above the candidate, and draws the next from that.
-#pragma unroll 1
-    for (bool is_first = true;; is_first = false) {
-      Survey survey{};
-      float to_beat = -INFINITY;  // This warp's best so far, in base 2.
-      row.ForEachGroup([&](int first, const float (&logits)[kGroup]) {
-        const float highest =
-            fmaxf(fmaxf(logits[0], logits[1]), fmaxf(logits[2], logits[3]));
-        const bool exists = highest > -INFINITY;
-        if (!__any_sync(~0u, exists && highest >= least_weighed)) return;
-#pragma unroll
-        for (float logit : logits) {
-          if (logit >= least_weighed) survey.mass += Exp2(in_base_2(logit));
-        }
-        const auto is_beaten = [&](uint32_t word) {
-          return !__any_sync(
-              ~0u, exists && highest >= least &&
-                       !(in_base_2(highest) + MostNoise(word) < to_beat));
-        };
-        if (is_beaten(~0u)) return;
-        const uint4 noise = Philox(
-            {uint32_t(first / kGroup), a.is_invariant ? 0 : uint32_t(draw),
-             uint32_t(offset), uint32_t(offset >> 32)},
-            {uint32_t(seed), uint32_t(seed >> 32)});
-        if (is_beaten(max(max(noise.x, noise.y), max(noise.z, noise.w))))
-          return;
-        const uint32_t words[kGroup] = {noise.x, noise.y, noise.z, noise.w};
-#pragma unroll
-        for (int i = 0; i < kGroup; ++i) {
-          const float score = below_peak(logits[i], (logits[i] - peak) / heat);
-          if (logits[i] < least || score < least_score) continue;
-          survey.best = Highest{}(
-              survey.best, Ranked::Of(score + Gumbel(words[i]), first + i));
-        }
-        to_beat = kLog2E * Ranked::ValueOf(__reduce_max_sync(
-                               ~0u, uint32_t(survey.best.bits >> 32)));
-      });
-      __syncthreads();
-      survey = Reduce(a.team, survey, [](Survey x, Survey y) {
-        return Survey{Highest{}(x.best, y.best), x.mass + y.mass};
-      });
-      if (is_first) {
-        budget = top_p * survey.mass;
-      } else if (survey.mass < budget) {
-        break;
-      }
-      token = survey.best.index();
-      const float logit = row.At(token);
-      if (top_p >= 1 || logit == peak) break;
-      least = least_weighed = nextafterf(logit, INFINITY);
-    }
-  }
+  const Sampler<T> sampler{row,
+                           heat,
+                           fminf(kLog2E / heat, FLT_MAX),
+                           logf(min_p > 1 ? 1 : min_p),
+                           {0, a.is_invariant ? 0 : uint32_t(draw),
+                            uint32_t(offset), uint32_t(offset >> 32)},
+                           {uint32_t(seed), uint32_t(seed >> 32)}};
+  const bool has_top_k = top_k > 0 && top_k < a.vocabulary;
+  const uint32_t token =
+      heat > 0 ? sampler.Sample(has_top_k ? KthHighest(row, top_k) : -INFINITY,
+                                top_p)
+               : FirstHighest(row);
   if (a.team.member() != 0) return;
   char* out = a.out + draw * a.out_step;
   if (a.is_out_wide) {

@@ -80,6 +80,25 @@ def test_a_long_chunk_among_decodes_and_a_prompt(target, attend, window):
         run_and_check(attend, VARLEN, given | {"sinks": target.randn(4), "return_attn_probs": True})
 
 
+@pytest.mark.parametrize(("page", "depth"), [(8, 64), (48, 80), (64, 128), (256, 256)])
+def test_steps_of_whole_pages_and_of_parts(target, attend, page, depth):
+    table = torch.randperm(2 * 768 // page, device=target.device).view(2, -1)
+    q, (k, v) = target.randn(2, 9, 8, depth).half(), target.randn(2, 2, 768, 2, depth).half()
+    k[0, 512:] = v[0, 512:] = k[1, 300:] = v[1, 300:] = torch.nan
+    k, v = (t.view(-1, page, 2, depth)[table.flatten().argsort()] for t in (k, v))
+    given = {"q": q, "k_cache": k, "v_cache": v, "block_table": table}
+    given |= {"cache_seqlens": torch.tensor([512, 300], device=target.device)}
+    for window in ((-1, 0), (247, 0), (200, 0)):
+        run_and_check(attend, KVCACHE, given | {"window_size": window})
+
+
+def test_scores_that_keep_rising(target, attend):
+    """The running peak follows them only now and then."""
+    query, (key, value) = target.randn(1, 1, 70, 64).abs(), target.randn(2, 1, 1, 900, 64)
+    key += torch.linspace(0, 4, 900, device=target.device)[:, None]
+    run_and_check(attend, SDPA, {"query": query.half(), "key": key.half(), "value": value.half()})
+
+
 @pytest.mark.parametrize("heads", [16, 128])
 def test_latents_that_are_the_start_of_the_keys(target, attend, heads):
     q, cache = target.randn(3, 1, heads, 576).half(), target.randn(3, 400, 1, 576).half()
@@ -100,10 +119,10 @@ def test_bf16_queries_past_the_range_of_fp16_on_an_fp8_cache(target, attend, siz
 @pytest.mark.parametrize(("queries", "keys"), [(1, 700), (150, 300), (40, 2500)])
 @pytest.mark.parametrize("depth", [64, 80])
 def test_key_padding(target, attend, queries, keys, depth):
-    query = target.randn(3, 2, queries, depth).half()
-    key, value = target.randn(2, 3, 2, keys, depth).half()
-    mask = target.randn(3, 1, 1, keys) > 0
-    mask[0], mask[1, ..., :130] = False, True
+    query = target.randn(5, 1 + (queries == 1), queries, depth).half()
+    key, value = target.randn(2, *query.shape[:2], keys, depth).half()
+    mask, places = target.randn(5, 1, 1, keys) > 0, torch.arange(keys)
+    mask[0], mask[1, ..., :130], mask[3], mask[4] = False, True, places < 170, places >= 37
     run_and_check(attend, SDPA, {"query": query, "key": key, "value": value, "attn_mask": mask})
 
 

@@ -271,14 +271,15 @@ def test_a_new_prompt_length_reaches_no_cudnn(depth, masked, mode):
 @pytest.mark.parametrize("mode", ["off", "frozen"])
 @pytest.mark.parametrize("depth", [24, 96])
 def test_unmeasured_attention_is_fused(device, mode, depth):
-    # A call that slot 0 declines on either device.
+    # Slot 0 takes neither so many queries on the CPU, nor slopes.
     q = torch.randn(17, 1, depth, device=device).half()
     offsets = torch.tensor([0, 17], device=device)
     with ops.tuning.mode(mode):
         for slopes in (None, torch.ones(1, device=device)):
             given = (q, q, q, offsets, offsets, slopes, None, 17, 17)
             choice = ops.explain(ops.flash_attn_varlen_func, *given)
-            assert (choice.implementation_index, choice.source) == (10, "default")
+            slot = 0 if device == "cuda" and slopes is None else 10
+            assert (choice.implementation_index, choice.source) == (slot, "default")
         # Torch's own is one kernel, and needs no compiling.
         assert ops.explain(ops.add, q, q.float()).implementation_index in (0, 8)
 

@@ -152,6 +152,7 @@ inline uint64_t __umul64hi(uint64_t a, uint64_t b) {
 inline int __ffs(int word) { return __builtin_ffs(word); }
 inline int __popc(uint32_t word) { return __builtin_popcount(word); }
 inline int __clz(uint32_t word) { return word ? __builtin_clz(word) : 32; }
+inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdividef(float a, float b) { return a / b; }
 #define __expf expf
