@@ -8,7 +8,7 @@ import torch
 
 import infini.ops as ops
 from infini.ops import _native
-from infini.ops._dispatch import planning
+from infini.ops._dispatch import selection
 from infini.ops._registry.operators import DECLARATIONS
 from infini.ops._registry.registry import REGISTRY
 from infini.ops.plugin import Implementation
@@ -21,13 +21,13 @@ from support.oracles import map_tensors
 @pytest.fixture
 def selections(monkeypatch):
     """The operator of each call that took the full path."""
-    names, select = [], planning.select
+    names, select = [], selection.select
 
     def counted(call, *rest):
         names.append(call.operator)
         return select(call, *rest)
 
-    monkeypatch.setattr(planning, "select", counted)
+    monkeypatch.setattr(selection, "select", counted)
     return names
 
 

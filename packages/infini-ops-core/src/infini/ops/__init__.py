@@ -1,18 +1,15 @@
 """Tuned operators for PyTorch on any accelerator."""
 
+import importlib as _importlib
 import types as _types
 
 from infini.ops._collector import collections_paused as _collections_paused
 
 with _collections_paused():
-    from infini.ops import _catalog, _dispatch, declare, tuning
-    from infini.ops import plugin as plugin
+    from infini.ops import _catalog, _dispatch, declare
     from infini.ops._backends import BUILT_IN as _BUILT_IN
     from infini.ops._config import Config
-    from infini.ops._dispatch import explain
     from infini.ops._errors import InfiniOpsError
-    from infini.ops._integrations.accelerate import accelerate
-    from infini.ops._profiling import profile
     from infini.ops._registry import operators as _operators
     from infini.ops._registry.registry import REGISTRY as _REGISTRY
     from infini.ops._registry.registry import kv_cache_layout
@@ -27,6 +24,14 @@ __all__ = [
     "profile",
     "tuning",
 ]
+# The modules of those that load on first use.
+_LATER = {
+    "accelerate": "_integrations.accelerate",
+    "explain": "_dispatch.explain",
+    "plugin": "plugin",
+    "profile": "_profiling",
+    "tuning": "tuning",
+}
 
 
 class _Declare(_types.ModuleType):
@@ -58,11 +63,15 @@ def __getattr__(name: str) -> object:
     """The rest of PyTorch. It is not in `__all__`, where it would hide builtins such as `sum`."""
     if "::" in name and (declaration := _REGISTRY.declaration(name)):
         return _dispatch.operator_for(declaration)
-    if (found := _aten().find(name)) is None:
+    if name in _LATER:
+        _importlib.import_module(f"{__name__}.tuning")  # Before its modules, as in a first call.
+        module = _importlib.import_module(f"{__name__}.{_LATER[name]}")
+        found = getattr(module, name, module)
+    elif (found := _aten().find(name)) is None:
         raise AttributeError(f"module 'infini.ops' has no attribute '{name}'")
     globals()[name] = found
     return found
 
 
 def __dir__() -> list[str]:
-    return list({*globals(), *_aten().names()})
+    return list({*globals(), *_LATER, *_aten().names()})

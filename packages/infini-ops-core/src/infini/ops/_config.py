@@ -13,6 +13,7 @@ from typing import Any
 from infini.ops._errors import ArgumentTypeError, ArgumentValueError
 
 SLOTS = range(32)
+TORCH_SLOT = 8
 
 
 def checked_index(index: Any) -> int:

@@ -18,7 +18,8 @@ from infini.ops._bench.timing import time_in_turn
 from infini.ops._bench.verdict import Judge
 from infini.ops._bench.workloads import spell
 from infini.ops._config import Config
-from infini.ops._dispatch import explain, operator_for
+from infini.ops._dispatch import operator_for
+from infini.ops._dispatch.explain import explain
 from infini.ops._errors import InfiniOpsError, UnsupportedError, describe
 from infini.ops._registry.platform import Platform
 from infini.ops._registry.registry import REGISTRY

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from infini.ops._config import TORCH_SLOT
 from infini.ops._dispatch.selection import prepare, select
 from infini.ops._interrupts import interruptible
 from infini.ops._registry.registry import REGISTRY
-from infini.ops._registry.slot import TORCH_SLOT
 from infini.ops.tuning._entry import Entry, Outcome
 from infini.ops.tuning._manager import resolve
 from infini.ops.tuning._queries import describe_call

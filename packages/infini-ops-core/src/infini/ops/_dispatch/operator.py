@@ -6,7 +6,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,7 +14,6 @@ from infini.ops import _native, _torch_probes
 from infini.ops._config import Config, resolve_config
 from infini.ops._dispatch.planning import on_stream, planner
 from infini.ops._dispatch.torch_library import as_returned, call_through_torch
-from infini.ops._registry.platform import Platform
 from infini.ops.declare._autocast import autocast
 from infini.ops.declare._binding import (
     CONTROLS,
@@ -31,6 +30,9 @@ from infini.ops.declare._checking import (
     require_own_pages,
 )
 from infini.ops.declare._declaration import Declaration
+
+if TYPE_CHECKING:
+    from infini.ops._registry.platform import Platform
 
 
 def _declared_in(module: str, name: str) -> Any:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
 import torch
 
-from infini.ops._registry.platform import Platform
 from infini.ops._registry.registry import REGISTRY
 from infini.ops.declare._binding import CONTROLS
 from infini.ops.declare._declaration import class_name_of
+
+if TYPE_CHECKING:
+    from infini.ops._registry.platform import Platform
 
 
 class _AnyOperator(Protocol):

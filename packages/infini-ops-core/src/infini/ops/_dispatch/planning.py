@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from infini.ops import _settings
 from infini.ops._config import resolve_config
-from infini.ops._dispatch.family import Family
-from infini.ops._dispatch.selection import select
 from infini.ops._errors import InfiniOpsError
 from infini.ops._interrupts import interruptible
 from infini.ops._native import Plan
 from infini.ops._registry.registry import REGISTRY
 from infini.ops.declare._binding import checked_items
+from infini.ops.declare._call import Call
 from infini.ops.declare._declaration import Declaration
-from infini.ops.plugin import Call
-from infini.ops.tuning._manager import misses
+
+if TYPE_CHECKING:
+    from infini.ops._dispatch.family import Family
 
 _untraced: Callable[..., Plan] | None = None
 
@@ -54,6 +54,11 @@ def _build_plan(
     if family is not None and (plan := family.plan(values, stream)) is not None:
         return plan
 
+    # Not loaded at import. Two threads that entered the package by different modules could jam.
+    from infini.ops import tuning
+    from infini.ops._dispatch.family import Family
+    from infini.ops._dispatch.selection import select
+
     settings = _settings.snapshot()
     config = resolve_config(declaration.name, config, implementation_index)
     for position in declaration.sequences:
@@ -64,7 +69,7 @@ def _build_plan(
     with on_stream(declaration, call.device, stream):
         selection = select(call, platform, config)
     if selection.missed:
-        misses.add(selection.missed)
+        tuning._manager.misses.add(selection.missed)
     guards = selection.guards_on(platform.placement)
     plan = selection.candidate.plan(call, platform.placement, guards, _settings.trace_calls())
     if selection.ranking and not call._is_empty:

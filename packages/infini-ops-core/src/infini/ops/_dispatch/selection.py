@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 
 import torch
 
-from infini.ops._config import Config
+from infini.ops._config import TORCH_SLOT, Config
 from infini.ops._dispatch.patience import with_stalls_counted
 from infini.ops._errors import ExecutionError, UnsupportedError
 from infini.ops._registry.platform import Platform
 from infini.ops._registry.runtime import Placement
 from infini.ops._registry.search import Search
-from infini.ops._registry.slot import TORCH_SLOT, Candidate, Slot
+from infini.ops._registry.slot import Candidate, Slot
 from infini.ops._text import printable
 from infini.ops.declare._call import Call, Guard
 from infini.ops.tuning import _manager

@@ -15,12 +15,11 @@ from typing import Any
 import torch
 
 from infini.ops import _native, _torch_probes
-from infini.ops._config import Config, resolve_config
+from infini.ops._config import TORCH_SLOT, Config, resolve_config
 from infini.ops._dispatch import written_views
 from infini.ops._dispatch.autograd import needs_gradient, record
 from infini.ops._errors import ArgumentValueError, UnsupportedError
 from infini.ops._registry.registry import REGISTRY
-from infini.ops._registry.slot import TORCH_SLOT
 from infini.ops.declare._autocast import autocast
 from infini.ops.declare._checking import allocate, check, check_memory, check_storage, device_of
 from infini.ops.declare._declaration import Declaration, Kind, Parameter

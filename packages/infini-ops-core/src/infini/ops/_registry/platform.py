@@ -8,6 +8,7 @@ from functools import cached_property
 
 import torch
 
+from infini.ops._config import TORCH_SLOT
 from infini.ops._errors import ArgumentValueError
 from infini.ops._registry import operators
 from infini.ops._registry.kv_cache import KVCacheLayout
@@ -15,7 +16,7 @@ from infini.ops._registry.plugin import Plugin
 from infini.ops._registry.records import EVERY_OPERATOR, Backend, Implementation
 from infini.ops._registry.runtime import Placement, Runtime
 from infini.ops._registry.search import Search
-from infini.ops._registry.slot import TORCH_SLOT, Slot
+from infini.ops._registry.slot import Slot
 from infini.ops._registry.triton_runtime import TritonRuntime
 from infini.ops.declare._call import Call
 from infini.ops.declare._declaration import Declaration

@@ -9,6 +9,7 @@ import os
 import threading
 import warnings
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -16,11 +17,13 @@ from infini.ops import _native
 from infini.ops._errors import ArgumentValueError
 from infini.ops._interrupts import interruptible
 from infini.ops._registry import operators
-from infini.ops._registry.kv_cache import KVCacheLayout
-from infini.ops._registry.platform import Platform
-from infini.ops._registry.plugin import Plugin
 from infini.ops._text import printable
 from infini.ops.declare._declaration import Declaration
+
+if TYPE_CHECKING:  # They load with the first backend.
+    from infini.ops._registry.kv_cache import KVCacheLayout
+    from infini.ops._registry.platform import Platform
+    from infini.ops._registry.plugin import Plugin
 
 ENTRY_POINT_GROUP = "infini_ops.backends"
 
@@ -44,6 +47,8 @@ class Registry:
 
     @interruptible
     def _discover(self) -> list[Plugin]:
+        from infini.ops._registry.plugin import Plugin
+
         try:
             # Set first: a backend's import may call `register`.
             self._plugins = [
@@ -76,6 +81,8 @@ class Registry:
             _native.drop_all_plans()
 
     def register(self, module: object) -> None:
+        from infini.ops._registry.plugin import Plugin
+
         with self._lock:
             plugin = Plugin(getattr(module, "__name__", type(module).__name__), "", lambda: module)
             if plugin.failure is None:
@@ -99,6 +106,8 @@ class Registry:
 
     @interruptible
     def _open(self, device: torch.device, warn: bool) -> Platform:
+        from infini.ops._registry.platform import Platform
+
         with self._lock:
             plugins = self.plugins()
             if device not in self._platforms:

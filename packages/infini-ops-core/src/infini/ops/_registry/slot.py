@@ -7,13 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from infini.ops import _native
+from infini.ops._config import TORCH_SLOT
 from infini.ops._errors import describe
 from infini.ops._registry.delivery import Delivery, without_outputs
 from infini.ops._registry.records import Backend, Implementation
 from infini.ops._registry.runtime import Placement
 from infini.ops.declare._call import Call, Guard
-
-TORCH_SLOT = 8
 
 # Below this, taking the GIL back could cost more than the call.
 _LONG_CALL_WORK = 1 << 17

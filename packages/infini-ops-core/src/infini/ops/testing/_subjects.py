@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import torch
 
+from infini.ops._config import TORCH_SLOT
 from infini.ops._errors import ArgumentValueError
 from infini.ops._registry.platform import Platform
 from infini.ops._registry.plugin import Plugin
 from infini.ops._registry.registry import REGISTRY
-from infini.ops._registry.slot import TORCH_SLOT
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from infini.ops._bench.workloads import spell
+from infini.ops._config import TORCH_SLOT
 from infini.ops._errors import InfiniOpsError, UnsupportedError, describe
 from infini.ops._registry.registry import REGISTRY
 from infini.ops._registry.runtime import device_module
-from infini.ops._registry.slot import TORCH_SLOT
 from infini.ops.declare._declaration import Declaration
 from infini.ops.declare._dtypes import FLOATS
 from infini.ops.testing._guarded import LAYOUTS

@@ -15,11 +15,12 @@ from dataclasses import dataclass, field
 import torch
 
 from infini.ops import _native, _settings
+from infini.ops._config import TORCH_SLOT
 from infini.ops._errors import ArgumentValueError, describe
 from infini.ops._interrupts import interruptible, raise_if_interrupted
 from infini.ops._profiling import named_range
 from infini.ops._registry.platform import Platform
-from infini.ops._registry.slot import TORCH_SLOT, Slot
+from infini.ops._registry.slot import Slot
 from infini.ops._text import printable
 from infini.ops.declare._call import Call, Guard
 from infini.ops.tuning._entry import Entry, Key, Outcome, name_of

@@ -9,8 +9,8 @@ import torch
 
 from infini.ops import _torch_probes
 from infini.ops._cases.operands import Operands, compacted, copies_values, with_cold_weights
+from infini.ops._config import TORCH_SLOT
 from infini.ops._registry.platform import Platform
-from infini.ops._registry.slot import TORCH_SLOT
 from infini.ops.declare._call import Call
 from infini.ops.declare._declaration import Parameter
 from infini.ops.declare._inference import map_tensors

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from infini.ops import _native, _torch_probes
-from infini.ops._config import Config
+from infini.ops._config import TORCH_SLOT, Config
 from infini.ops._dispatch.operator import Operator
 from infini.ops._errors import InfiniOpsError, UnsupportedError
 from infini.ops._registry.delivery import takes
 from infini.ops._registry.platform import Platform
-from infini.ops._registry.slot import TORCH_SLOT, Slot
+from infini.ops._registry.slot import Slot
 from infini.ops.declare._binding import CONTROLS, bind
 from infini.ops.declare._call import Call
 from infini.ops.declare._declaration import Declaration

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from infini.ops import _native, _settings, _torch_probes
-from infini.ops._config import Config, resolve_config
+from infini.ops._config import TORCH_SLOT, Config, resolve_config
 from infini.ops._dispatch.aten.forms import Binding, Form, converted, find_binding, forms_of
 from infini.ops._dispatch.aten.implemented import (
     ONLY_TORCH,
@@ -27,7 +27,7 @@ from infini.ops._dispatch.operator import Operator
 from infini.ops._errors import ArgumentTypeError, ArgumentValueError, InfiniOpsError, raise_as_own
 from infini.ops._registry.platform import Platform
 from infini.ops._registry.registry import REGISTRY
-from infini.ops._registry.slot import TORCH_SLOT, Slot, trace_line
+from infini.ops._registry.slot import Slot, trace_line
 from infini.ops.declare._binding import CONTROLS
 from infini.ops.declare._declaration import Declaration
 

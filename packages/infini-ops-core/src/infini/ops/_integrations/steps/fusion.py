@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 import infini.ops as ops
+from infini.ops._config import TORCH_SLOT
 from infini.ops._integrations.steps import pruning
 from infini.ops._integrations.steps.program import Buffer, Node, Program, Value, values_in
 from infini.ops._integrations.swaps import REFUSALS
-from infini.ops._registry.slot import TORCH_SLOT
 
 _ATEN: Any = torch.ops.aten
 _GATES = {"none": "gelu", "tanh": "gelu_tanh"}

@@ -74,7 +74,9 @@ def _of_real_angles(theirs: Callable[..., Any]) -> Callable[..., Any] | None:
     return None
 
 
-def _as_real(dim: int, q: Tensor, k: Tensor, turns: Tensor) -> tuple[Tensor, ...]:
+def _as_real(
+    dim: int, q: Tensor, k: Tensor, turns: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The angles are rounded to the heads' dtype, as other models' are."""
     cos, sin = _in_pairs(torch.view_as_real(turns).movedim(-1, 0).to(q.dtype))
     return q.transpose(dim, 2), k.transpose(dim, 2), cos, sin
