@@ -58,10 +58,11 @@ def is_slow_repeat(item):
 
 
 def concerns(item, operators):
-    """Whether a test's parameters name one of them. Failing any operator there, its code may."""
+    """Whether a test's parameters name one of them. Failing that, its code or a constant may."""
     words = set(re.findall(r"\w+", item.nodeid.partition("[")[2]))
     if not words & DECLARATIONS.keys():
         words |= set(re.findall(r"\w+", inspect.getsource(item.function)))
+        words |= {v for name, v in vars(item.module).items() if name in words and type(v) is str}
     return bool(words & operators)
 
 
