@@ -6,7 +6,7 @@
 namespace infini_ops {
 namespace {
 
-constexpr int kJoinWarps = 4, kMaxSpread = 16;
+constexpr int kJoinWarps = 4, kMaxSpread = 32;
 constexpr int kWarpColumns = 4 * kWarpSize;
 
 struct JoinArguments {
@@ -26,7 +26,6 @@ __global__ void __launch_bounds__(kJoinWarps* kWarpSize)
             index = p.kv_heads.Divide(head),
             team = s.is_fixed ? index * s.cuts : index;
   Seam seam{{index, 0, 0, p.queries * p.group}, team + s.cuts - 1};
-  Touch(a);
   WaitForPreviousKernel();
   if (!s.is_fixed) seam = s.seams[team];
 #pragma unroll 1
@@ -123,8 +122,8 @@ Scheduler::Scheduler(const AttentionProblem& p, Pace pace, int bands,
   s.has_whole_tiles = may_claim && !s.is_fixed && p.queries > s.kFewQueries;
   if (s.is_fixed) {
     int64_t cuts = std::clamp<int64_t>(most_teams / p.batch, 1, most_cuts);
-    // If there is a join anyway, idle multiprocessors halve the pieces.
-    if (cuts > 1)
+    // If there is a short join anyway, idle multiprocessors halve the pieces.
+    if (cuts > 1 && cuts <= 8)
       cuts = std::clamp<int64_t>(room / s.members / p.batch, cuts, 2 * cuts);
     s.teams = p.batch * cuts;
   } else {
@@ -133,7 +132,7 @@ Scheduler::Scheduler(const AttentionProblem& p, Pace pace, int bands,
   }
   if (!s.has_whole_tiles && s.teams % p.batch == 0) s.cuts = s.teams / p.batch;
   if (tiles > (1 << 30) / s.members ||
-      tiles > (1 << 30) / (steps + s.start_steps + s.cuts))
+      tiles > (1 << 30) / (steps + 2 * s.start_steps + s.cuts))
     Decline("there are too many queries and keys");
 
   s.blocks = s.teams * s.members;

@@ -127,16 +127,6 @@ class Scheduler {
   Launcher join_;
 };
 
-// Has the constant cache fetch a kernel's argument while it waits anyway.
-template <typename Arguments>
-__device__ void Touch(const Arguments& arguments) {
-  uint32_t mixed = 0;
-#pragma unroll
-  for (int i = 0; i < sizeof(arguments) / 4; i += 16)
-    mixed ^= reinterpret_cast<const uint32_t*>(&arguments)[i];
-  if (mixed == 0x9E3779B9) __nanosleep(0);
-}
-
 // A block's pieces. All lanes of a warp go through them together.
 class Worklist {
  public:
@@ -288,9 +278,11 @@ class Worklist {
     return run;
   }
 
-  // Rounded, so that the parts of an even batch end where its sequences do.
+  // The parts of an even batch end where its sequences do, and have as many
+  // keys each.
   __device__ uint32_t Span(const Run& run) const {
-    return s_.cuts.DivideUp(s_.start_steps + run.steps) * s_.cuts;
+    if (s_.cuts == 1) return s_.start_steps + run.steps;
+    return s_.cuts.DivideUp(max(int(run.steps), 2 * s_.start_steps)) * s_.cuts;
   }
   __device__ uint32_t Cost(const Run& run) const {
     return run.tiles * Span(run);

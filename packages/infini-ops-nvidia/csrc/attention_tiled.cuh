@@ -158,7 +158,6 @@ __global__ void __launch_bounds__(kTiledThreads, 1)
     signals.k.Prepare(kWarpgroupSize);
     signals.v.Prepare(kWarpgroupSize);
   }
-  if (a.schedule.leaves_room) Touch(a);
   __syncthreads();
   FollowPreviousKernel();
   // Through a shuffle, so that the compiler knows that a warp agrees on it.

@@ -184,13 +184,16 @@ __device__ float KthHighest(const Row<T>& row, uint32_t k) {
       }
       uint32_t above = through - own;
       for (int i = 0; i < kEach; above += totals[highest - i++]) {
-        if (above < k && k <= above + totals[highest - i])
-          found[0] = highest - i, found[1] = k - above;
+        // None is left to find if all with this digit are kept.
+        const uint32_t total = totals[highest - i];
+        if (above < k && k <= above + total)
+          found[0] = highest - i, found[1] = k - above == total ? 0 : k - above;
       }
     }
     __syncthreads();
     prefix |= found[0] << shift;
     k = found[1];
+    if (k == 0) break;
   }
   return fmaxf(Ranked::ValueOf(prefix), -INFINITY);
 }

@@ -255,13 +255,15 @@ def test_a_new_prompt_length_reaches_no_cudnn(depth, masked, mode):
         q = torch.randn(2, 8, tokens, depth, device="cuda").bfloat16()
         mask = torch.rand(2, 1, 1, tokens, device="cuda") < 0.8 if masked else None
         ops.scaled_dot_product_attention(q, q, q, mask, is_causal=not masked)
+        return ops.explain(ops.scaled_dot_product_attention, q, q, q, mask, is_causal=not masked)
 
     with ops.tuning.mode(mode):
         attend(900 + depth)
         with torch.autograd.profiler.profile() as profile:
-            attend(800 + depth + masked)
+            choice = attend(800 + depth + masked)
     names = " ".join(event.name for event in profile.function_events)
-    assert ("cudnn" in names, "flash" in names or "efficient" in names) == (False, True)
+    assert "cudnn" not in names
+    assert choice.implementation_index == 0 or "flash" in names or "efficient" in names
 
 
 @pytest.mark.parametrize(

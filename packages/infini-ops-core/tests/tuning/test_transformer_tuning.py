@@ -122,6 +122,15 @@ def test_attention_is_tuned_on_lengths_that_fit_the_cache(install, monkeypatch, 
     assert len({*table[0][:blocks], *table[1][:blocks]}) == 2 * blocks
 
 
+def test_a_mask_of_keys_is_tuned_as_padding(install):
+    seen, name = [], "scaled_dot_product_attention"
+    install("acme", rival(name, after=lambda *a: seen.append(a[3].flatten(1).clone())))
+    q, mask = torch.zeros(8, 1, 64, 8), torch.ones(8, 1, 1, 64, dtype=torch.bool)
+    assert 21 in ops.explain(getattr(ops, name), q, q, q, attn_mask=mask).timings
+    edges = seen[0].diff().sum(1)
+    assert (bool(mask.all()), int(edges[:7].max()), int(edges[7]) > 2) == (True, 2, True)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_tuning_the_sampler_draws_nothing_from_torch(install, device):
     name, logits = "top_k_top_p_sampling_from_logits", torch.randn(16, 99, device=device)

@@ -176,6 +176,19 @@ def _sizes(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> dict[str, o
     }
 
 
+def _valid_values(generator: torch.Generator, *values: Any) -> dict[str, Tensor]:
+    """A mask of the keys alone is mostly padding, which kernels skip. Every eighth has gaps too."""
+    mask = values[3]
+    if mask is None or mask.dtype is not torch.bool or mask.shape[1:-1] != (1, 1):
+        return {}
+    batch, keys = len(mask), mask.shape[-1]
+    places = torch.arange(keys, device="cpu")
+    left, right = torch.rand(2, batch, 1, generator=generator, device="cpu") * (keys // 4)
+    seen = (places >= left) & (places < keys - right)
+    seen[7::8, 1::3] = False
+    return {"attn_mask": seen[:, None, None]}
+
+
 def _samples(make: Make) -> Iterator[dict[str, Any]]:
     def operands(query: tuple[int, ...], key: tuple[int, ...], depth: int) -> dict[str, Any]:
         return {"query": make(*query), "key": make(*key), "value": make(*key[:-1], depth)}
@@ -243,6 +256,7 @@ DECLARATION = Declaration(
     eager=_eager,
     short_forms=(ShortForm(("query", "key", "value", "out")),),
     substitutes=lambda query, key, value, attn_mask, dropout_p, *_: None if dropout_p else {},
+    valid_values=_valid_values,
     recorded=_recorded,
     autocast=Autocast(lowers=True),
 )
