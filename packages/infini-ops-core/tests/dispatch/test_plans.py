@@ -229,7 +229,8 @@ def test_import_loads_no_backend_and_nothing_heavy():
     import infini.ops
     added = {name.split(".")[0] for name in set(sys.modules) - before}
     assert not added & {"infini_ops_nvidia", "sympy", "triton", "rich", "typer", "filelock"}, added
-    assert "infini.ops.tuning" not in sys.modules and torch.ops.infini.add.out
+    assert "infini.ops.tuning" not in sys.modules
+    assert getattr(torch.ops.infini.add.out, "_defined_in_python", True)
     infini.ops.add(torch.ones(2), 1)
     assert "torch._dynamo" not in sys.modules and not torch.cuda.is_initialized()
     print("light")

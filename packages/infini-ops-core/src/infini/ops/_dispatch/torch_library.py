@@ -173,7 +173,13 @@ class _Overload:
             )
         returns = ", ".join(["Tensor"] * self._returns)
         library: Any = _LIBRARY
-        library.define(f"{name}({', '.join(arguments)}, {_CONTROLS}) -> ({returns})")
+        schema = f"{name}({', '.join(arguments)}, {_CONTROLS}) -> ({returns})"
+        if self._is_ours and hasattr(torch.library, "_defs"):
+            # As `define` does, less its search for the name, which is a tenth of our import.
+            library.m.define(schema, "")
+            torch.library._defs.add(f"infini::{name}")
+        else:
+            library.define(schema)
         library.impl(name, self._run, "CompositeExplicitAutograd")
         if self._is_ours or not hasattr(torch.library, "register_fake"):
             library.impl(name, self._infer, "Meta")

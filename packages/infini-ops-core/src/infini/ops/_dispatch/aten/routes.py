@@ -58,6 +58,12 @@ def _source(argument: Argument, position: int, given: Sequence[Any]) -> Source |
     return (position, 0, None) if is_kept else None
 
 
+def _for_torch(source: Source) -> Source:
+    """It takes a number for a list of one, and reads that sooner."""
+    position, copies, constant = source
+    return position, 0 if copies == 1 else copies, constant
+
+
 def probe_of(binding: Binding, given: Sequence[Any]) -> int:
     for argument, position, _ in binding.sources:
         if argument.kind == "Tensor" and position >= 0 and given[position] is not None:
@@ -111,7 +117,7 @@ class Routing:
         if not self._is_possible or self._controls or (self._outputs and not can_write):
             return self.closed
         inputs = overload.inputs if self._outputs else overload.twin_inputs
-        sources = {name: source for name, source in self._sources.items() if source}
+        sources = {name: _for_torch(source) for name, source in self._sources.items() if source}
         passed = [a for a in inputs if a.keyword is None or sources[a.name][0] >= 0]
         is_free = overload.is_pointwise
         outputs = [self._sources[argument.name] for argument in overload.outputs[: self._outputs]]
