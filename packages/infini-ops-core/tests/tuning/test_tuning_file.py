@@ -295,6 +295,9 @@ def work(worker):
         record(worker, number)
         if worker == 0 and number == 2:
             os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGKILL)
+            while True:  # Another process may do the writing for it.
+                ops.tuning.flush()
+                record(worker, number)
         if number < 5:  # The last one is written at exit.
             ops.tuning.flush()
 
