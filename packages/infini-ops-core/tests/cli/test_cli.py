@@ -40,7 +40,9 @@ def config(tmp_path):
 def test_built_in_workload(arguments):
     result = bench(*arguments)
     assert result.exit_code == 0, result.output
-    cases = declared_cases(list(DECLARATIONS.values()), torch.device("cpu"))
+    cases = declared_cases(
+        list(DECLARATIONS.values()), torch.device("cpu" if arguments else "cuda")
+    )
     assert len(re.findall(r" \* +PASS", result.output)) == len(cases) >= 15
     assert ("(cpu)" if arguments else "(cuda:0)") in result.output
 
