@@ -119,8 +119,8 @@ def test_bf16_queries_past_the_range_of_fp16_on_an_fp8_cache(target, attend, siz
 @pytest.mark.parametrize(("queries", "keys"), [(1, 700), (150, 300), (40, 2500)])
 @pytest.mark.parametrize("depth", [64, 80])
 def test_key_padding(target, attend, queries, keys, depth):
-    query = target.randn(5, 1 + (queries == 1), queries, depth).half()
-    key, value = target.randn(2, *query.shape[:2], keys, depth).half()
+    query = target.randn(5, 2, queries, depth).half()
+    key, value = target.randn(2, 5, 2, keys, depth).half()
     mask, places = target.randn(5, 1, 1, keys) > 0, torch.arange(keys)
     mask[0], mask[1, ..., :130], mask[3], mask[4] = False, True, places < 170, places >= 37
     run_and_check(attend, SDPA, {"query": query, "key": key, "value": value, "attn_mask": mask})
