@@ -122,6 +122,17 @@ def test_attention_is_tuned_on_lengths_that_fit_the_cache(install, monkeypatch, 
     assert len({*table[0][:blocks], *table[1][:blocks]}) == 2 * blocks
 
 
+@pytest.mark.parametrize("keys", [3, 64])
+def test_a_kernel_that_ignores_a_mask_of_keys_is_rejected(install, keys):
+    def ignoring(q, k, v, *rest):
+        rest[-1].copy_(torch.nn.functional.scaled_dot_product_attention(q, k, v, scale=rest[3]))
+
+    install("acme", Implementation("scaled_dot_product_attention", 21, ignoring))
+    q, mask = torch.zeros(2, 1, keys, 8), torch.ones(2, 1, 1, keys, dtype=torch.bool)
+    choice = ops.explain(ops.scaled_dot_product_attention, q, q, q, attn_mask=mask)
+    assert "wrong result" in choice.declined[21]
+
+
 def test_a_mask_of_keys_is_tuned_as_padding(install):
     seen, name = [], "scaled_dot_product_attention"
     install("acme", rival(name, after=lambda *a: seen.append(a[3].flatten(1).clone())))

@@ -182,6 +182,8 @@ def _valid_values(generator: torch.Generator, *values: Any) -> dict[str, Tensor]
     if mask is None or mask.dtype is not torch.bool or mask.shape[1:-1] != (1, 1):
         return {}
     batch, keys = len(mask), mask.shape[-1]
+    if keys < 4:  # No padding would hide a key, and a kernel could ignore the mask.
+        return {}
     places = torch.arange(keys, device="cpu")
     left, right = torch.rand(2, batch, 1, generator=generator, device="cpu") * (keys // 4)
     seen = (places >= left) & (places < keys - right)
