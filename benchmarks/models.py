@@ -48,6 +48,7 @@ TARGETS: dict[str, dict[int, tuple[float | None, float | None]]] = {
     "Qwen3-30B-A3B": {1: (260, 400), 32: (1300, 1800)},
     "DeepSeek-V2-Lite": {1: (300, 480)},
     "gpt-oss-20b": {1: (270, 370)},
+    "Qwen3.5-9B": {1: (155, 182), 32: (None, None)},
     SMALL: {1: (None, None)},
 }
 # The same at batch 1, and the layers to leave. gpt-oss is published with only its experts so.

@@ -43,6 +43,7 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
         },
     ),
     "gpt-oss-20b": ("gpt_oss", (24, 2880, 64, 8, 64, 2880, 201088), {"num_local_experts": 32}),
+    "Qwen3.5-9B": ("qwen3_5_text", (32, 4096, 16, 4, 256, 12288, 248320), {}),
 }
 
 

@@ -115,28 +115,46 @@ def test_random_problems(target, name, dtype, seed):
 
 @pytest.mark.parametrize("name", [RULE])
 @pytest.mark.parametrize("decays", [[-30.0], [-3e4, 0, -0.01, -0.02], [-math.inf, 0, 0, 0, -0.1]])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @SLOW
-def test_steep_decays(target, name, decays):
-    given = problem(target, name, 1, 64, 1)
+def test_steep_decays(target, name, decays, dtype):
+    given = problem(target, name, 1, 64, 1, dtype)
     given["g"][0] = torch.tensor((decays * 64)[:64])[:, None]
     assert assert_as_looped(target, name, given).isfinite().all()
 
 
 @pytest.mark.parametrize("name", [RULE])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("spread", [0, 0.2])
 @SLOW
-def test_one_key_that_is_written_again_and_again(target, name):
+def test_one_key_that_is_written_again_and_again(target, name, dtype, spread):
     """The system of a chunk is then all ones, whose powers grow past 1e17."""
-    given = problem(target, name, 1, 64, 1)
-    given["k"][:], given["g"][:], given["beta"][:] = given["k"][:, :1].clone(), 0, 1
+    given = problem(target, name, 1, 64, 1, dtype)
+    given["k"][:] = given["k"][:, :1] + spread * given["k"]
+    given["g"][:], given["beta"][:] = 0, 1
     assert_as_looped(target, name, given)
+
+
+@pytest.mark.parametrize("name", [RULE])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("lengths", [[130], pytest.param([63, 1, 0, 64, 129, 2, 65], marks=SLOW)])
+def test_long_sequences_end_anywhere_in_a_chunk(target, name, dtype, lengths):
+    count = len(lengths)
+    given = problem(target, name, 1, sum(lengths) + 70, count, dtype, 128, 72)
+    given |= placed(target, cu_seqlens=[*itertools.accumulate(lengths, initial=66)])
+    given |= placed(target, state_indices=[0, 1, 2, -1, 6, 5, 4][:count])
+    for key in given.keys() & BY_TOKEN:
+        given[key][0, :66] = given[key][0, -4:] = math.nan
+    assert_as_looped(target, name, given | {"out": torch.full_like(given["v"], math.nan)})
 
 
 @BOTH
 @pytest.mark.parametrize(("depth", "width"), [(128, 128), (16, 24)])
 @pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @SLOW
-def test_another_slot_carries_on_from_the_state(target, name, depth, width, is_first):
-    given = problem(target, name, 1, 70, 1, depth=depth, width=width)
+def test_another_slot_carries_on_from_the_state(target, name, depth, width, is_first, dtype):
+    given = problem(target, name, 1, 70, 1, dtype, depth, width)
     out, state = looped(name, given)
     for part in (slice(65), slice(65, 66), slice(66, 70)):
         some = given | {key: given[key][:, part] for key in BY_TOKEN if key in given}
@@ -146,6 +164,14 @@ def test_another_slot_carries_on_from_the_state(target, name, depth, width, is_f
             actual = getattr(ops, name)(**some, config=pinned(8))
         assert_near(actual, out[:, part])
     assert_near(given["state"], state)
+
+
+@pytest.mark.parametrize("name", [RULE])
+@pytest.mark.parametrize("bits", [0x7FC00000, 0x7FFFFFFF, -1])
+def test_a_nan_in_a_state_reaches_its_column_and_no_other(target, name, bits):
+    given = problem(target, name, 1, 32, 1, torch.bfloat16)
+    given["state"].view(torch.int32)[0, 1, 2, 3] = bits
+    assert assert_as_looped(target, name, given).isnan().sum() == 32
 
 
 @BOTH

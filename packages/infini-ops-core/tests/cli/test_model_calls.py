@@ -30,7 +30,9 @@ def saved(folder, family, automatic="AutoModelForCausalLM"):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("family", ["qwen3", "mixtral", "falcon", "deepseek_v3", "bert"])
+@pytest.mark.parametrize(
+    "family", ["qwen3", "mixtral", "falcon", "deepseek_v3", "qwen3_5_text", "bert"]
+)
 @torch.no_grad()
 def test_a_frozen_model_then_has_no_misses(tmp_path, monkeypatch, device, family):
     # It would compile for minutes.

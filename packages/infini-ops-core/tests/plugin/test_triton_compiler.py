@@ -75,6 +75,15 @@ def test_the_later_options_compile(offline, name):
     assert_parameters_agree(offline)
 
 
+def test_a_long_delta_rule_runs_on_the_tensor_cores(offline):
+    keys, values, gates = empty(1, 512, 2, 128), empty(1, 512, 4, 128), empty(1, 512, 4)
+    state, offsets = empty(2, 4, 128, 128, dtype=torch.float32), torch.tensor([0, 9, 512])
+    JIT.call("gated_delta_rule", keys, keys, values, gates, gates, state, cu_seqlens=offsets)
+    assert [kernel.name for kernel in offline.compiled] == ["solve_chunks", "scan_chunks"]
+    assert all("wgmma" in kernel.asm["ptx"] for kernel in offline.compiled)
+    assert_parameters_agree(offline)
+
+
 def test_one_long_sequence_is_split(offline):
     cache = empty(1, 32768, 8, 128)
     JIT.call("flash_attn_with_kvcache", empty(1, 1, 32, 128), cache, cache)

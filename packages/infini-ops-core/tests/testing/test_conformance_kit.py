@@ -23,7 +23,7 @@ from support.backends import NATIVE_SLOT, compile_native_backend, plain_add
 
 # The interpreter is slow, and other tests hold most of these to an oracle.
 EXHAUSTIVE = {*BASIC, *TRANSFORMER} - {"rotary_embedding", "reshape_and_cache_flash", "mm"}
-EXHAUSTIVE |= {name for name in TRITON if DECLARATIONS[name].family == "quantized"}
+EXHAUSTIVE |= {name for name in TRITON if DECLARATIONS[name].family in ("quantized", "recurrent")}
 OLDEST_HEADER = Path(__file__).parents[1] / "data/abi-v1"
 
 

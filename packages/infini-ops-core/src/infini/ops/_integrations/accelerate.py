@@ -87,9 +87,15 @@ class Acceleration:
             return
         swap = layers.recognise(module)
         if swap is None and _has_transformers():
-            from infini.ops._integrations.transformers import attention_layer, experts, routers
+            from infini.ops._integrations.transformers import (
+                attention_layer,
+                experts,
+                recurrent_layer,
+                routers,
+            )
 
             swap = experts.recognise(module) or routers.recognise(module)
+            swap = swap or recurrent_layer.recognise(module)
             if layer := attention_layer.recognise(module, owner):
                 if layer.role:
                     self._install(name, layer)
@@ -99,9 +105,10 @@ class Acceleration:
                     self.swapped[_ATTENTION] = "with padding, windows, softcap and sinks"
                     self._swap_expansion(f"{name}.expand_kv", module)
                 return
+        parent = self.swapped.get(name.rpartition(".")[0], "")
         if swap is not None:
             self._install(name, swap)
-        elif self.swapped.get(name.rpartition(".")[0]) in _WHOLE:
+        elif parent in _WHOLE or (isinstance(module, nn.Conv1d) and "convolution" in parent):
             return
         elif next(module.parameters(recurse=False), None) is not None:
             self.left[name] = f"there is no replacement for `{type(module).__name__}`"

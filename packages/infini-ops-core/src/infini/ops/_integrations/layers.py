@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import infini.ops as ops
-from infini.ops._integrations.probes import agree, noise, result_of
+from infini.ops._integrations.probes import agree, attempt, noise, result_of, twin_with
 from infini.ops._integrations.swaps import (
     BOOKKEEPING,
     PLAIN_TENSORS,
@@ -168,6 +168,34 @@ class _Norm(Layer):
         return ops.rms_norm(input, weight, self._eps, weight_offset=self._offset)
 
 
+class _GatedNorm(Layer):
+    role, arity = "gated norm", 2
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        epsilons = [value for name, value in self._settings.items() if "eps" in name.lower()]
+        self._eps: Any = epsilons[0] if len(epsilons) == 1 else None
+
+    def is_recognised(self, module: Any) -> bool:
+        if not isinstance(self._eps, float) or [*module.state_dict()] != ["weight"]:
+            return False
+        weight = noise(*module.weight.shape[-1:])
+        twin = twin_with(module, _parameters={"weight": weight})
+        for scale in (1e3, abs(self._eps) ** 0.5, 1):
+            input, gate = (noise(2, 3, len(weight)) + 0.5) * scale, 4 * noise(2, 3, len(weight))
+            norm = functional.rms_norm(input, weight.shape, weight, self._eps)
+            if not agree(attempt(twin.forward, input, gate), norm * functional.silu(gate)):
+                return False
+        twin = twin_with(module, _parameters={"weight": weight.bfloat16()})
+        narrow = attempt(twin.forward, input.bfloat16(), gate.bfloat16())
+        return getattr(narrow, "dtype", None) is torch.bfloat16
+
+    def compute(self, module: Any, input: Tensor, gate: Any) -> Tensor | None:
+        if gate is None or not (fits(module.weight, input) and fits(gate, input)):
+            return None
+        return ops.rms_norm_gated(input, gate, module.weight, eps=self._eps)
+
+
 class _Activation(Layer):
     role = "activation"
 
@@ -241,7 +269,8 @@ def recognise(module: nn.Module) -> Swap | None:
     if forward_name(module) in LINEARS:
         return _Linear(module)
     if "norm" in name and not children:
-        return _Norm(module)
+        gated = _GatedNorm(module) if "gated" in name else None
+        return gated if gated and gated.is_recognised(module) else _Norm(module)
     if re.search("gelu|silu|swish", name) and not children:
         return _Activation(module)
     linears = [key for key, child in children.items() if hasattr(child, "in_features")]

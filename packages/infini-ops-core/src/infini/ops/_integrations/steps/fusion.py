@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,8 +9,9 @@ import torch
 
 import infini.ops as ops
 from infini.ops._config import TORCH_SLOT
-from infini.ops._integrations.steps import joining, pruning
-from infini.ops._integrations.steps.program import Buffer, Node, Program, Value, values_in
+from infini.ops._integrations.steps import joining, pruning, recurrences
+from infini.ops._integrations.steps.program import Node, Program, Value, values_in
+from infini.ops._integrations.steps.uses import Uses
 from infini.ops._integrations.swaps import REFUSALS
 
 _ATEN: Any = torch.ops.aten
@@ -22,34 +22,6 @@ _UNMEASURED = ops.Config(auto_select=False)
 
 # A fused call, and those whose results it makes. It takes the place of the first of them.
 Fusion = tuple[Node, list[Node]]
-
-
-class _Uses:
-    """Who makes and who reads each buffer."""
-
-    def __init__(self, program: Program) -> None:
-        self.written = pruning.written_in(program)
-        self.order = {node: index for index, node in enumerate(program.nodes)}
-        self.makers = {buffer: node for node in program.nodes for buffer in node.makes}
-        self.readers: dict[Buffer, list[Any]] = collections.defaultdict(list)
-        for node in program.nodes:
-            for buffer in node.reads:
-                self.readers[buffer].append(node)
-        for value in program.results:
-            self.readers[value.buffer].append(None)
-
-    def is_movable(self, node: Node) -> bool:
-        return self.written.isdisjoint([*node.reads, *node.makes])
-
-    def source(self, value: Any, *functions: Any, is_shared: bool = False) -> Node | None:
-        """The call of one of those whose whole result `value` is, if nothing else reads that."""
-        node = self.makers.get(value.buffer) if isinstance(value, Value) else None
-        if node is None or node.function not in functions or not self.is_movable(node):
-            return None
-        (result,) = (r for r in node.results if r and r.buffer is value.buffer)
-        is_whole = value.is_dense and result.is_dense and value.size == result.size
-        is_whole &= value.dtype is result.dtype and value.shape[-1:] == result.shape[-1:]
-        return node if is_whole and (is_shared or len(self.readers[value.buffer]) == 1) else None
 
 
 def _elements(value: Value) -> object:
@@ -78,7 +50,7 @@ def _activation(node: Node) -> str:
     return _GATES.get(node.arguments.get("approximate", ""), "silu")
 
 
-def _gate(node: Node, uses: _Uses) -> Iterator[Fusion]:
+def _gate(node: Node, uses: Uses) -> Iterator[Fusion]:
     pairs = []
     if node.function is ops.swiglu:
         pairs.append((node.arguments["gate"], node.arguments["input"], "silu"))
@@ -101,7 +73,7 @@ def _like(node: Node, other: Node) -> list[Value | None]:
     return [result.reshaped((*model.shape[:-1], result.shape[-1]))]
 
 
-def _gate_of_halves(node: Node, uses: _Uses) -> Iterator[Fusion]:
+def _gate_of_halves(node: Node, uses: Uses) -> Iterator[Fusion]:
     if node.function not in (ops.silu_and_mul, ops.gelu_and_mul):
         return
     if both := uses.source(node.arguments["input"], ops.linear):
@@ -115,7 +87,7 @@ def _gate_of_halves(node: Node, uses: _Uses) -> Iterator[Fusion]:
         yield Node(ops.gated_linear, arguments, _like(node, both)), [node]
 
 
-def _three_products(node: Node, uses: _Uses) -> Iterator[Fusion]:
+def _three_products(node: Node, uses: Uses) -> Iterator[Fusion]:
     if node.function is not ops.linear:
         return
     input = node.arguments["input"]
@@ -132,7 +104,7 @@ def _three_products(node: Node, uses: _Uses) -> Iterator[Fusion]:
         yield Node(ops.qkv_linear, arguments, [other.results[0] for other in linears]), linears
 
 
-def _norms_of_heads(node: Node, uses: _Uses) -> Iterator[Fusion]:
+def _norms_of_heads(node: Node, uses: Uses) -> Iterator[Fusion]:
     if node.function is not ops.fused_rotary or node.arguments["query_weight"] is not None:
         return
     arguments, settings = dict(node.arguments), set()
@@ -148,7 +120,7 @@ def _norms_of_heads(node: Node, uses: _Uses) -> Iterator[Fusion]:
         yield Node(ops.fused_rotary, arguments, node.results), [node]
 
 
-def _cache_write(node: Node, uses: _Uses) -> Iterator[Fusion]:
+def _cache_write(node: Node, uses: Uses) -> Iterator[Fusion]:
     given = node.arguments
     if node.function is not ops.reshape_and_cache_flash or not given["value"].is_dense:
         return
@@ -163,7 +135,7 @@ def _cache_write(node: Node, uses: _Uses) -> Iterator[Fusion]:
         yield Node(ops.fused_rotary, arguments, rotary.results, node.writes), [node, rotary]
 
 
-def _norm_before(node: Node, uses: _Uses) -> Iterator[Fusion]:
+def _norm_before(node: Node, uses: Uses) -> Iterator[Fusion]:
     if node.function not in (ops.linear, ops.gated_linear, ops.qkv_linear):
         return
     input = node.arguments["input"]
@@ -177,7 +149,7 @@ def _norm_before(node: Node, uses: _Uses) -> Iterator[Fusion]:
         yield Node(ops.fused_linear if is_plain else node.function, arguments, node.results), [node]
 
 
-def _norm_after_sum(node: Node, uses: _Uses) -> Iterator[Fusion]:
+def _norm_after_sum(node: Node, uses: Uses) -> Iterator[Fusion]:
     if node.function is not ops.rms_norm or node.arguments["weight_offset"]:
         return
     total = uses.source(node.arguments["input"], _ATEN.add.Tensor, is_shared=True)
@@ -190,7 +162,7 @@ def _norm_after_sum(node: Node, uses: _Uses) -> Iterator[Fusion]:
             yield Node(ops.add_rms_norm, arguments, results), [total, node]
 
 
-def _residual(node: Node, uses: _Uses) -> Iterator[Fusion]:
+def _residual(node: Node, uses: Uses) -> Iterator[Fusion]:
     for product, residual in _operands(node, _ATEN.add.Tensor):
         if linear := uses.source(product, ops.linear):
             (result,) = results = _like(node, linear)
@@ -199,7 +171,7 @@ def _residual(node: Node, uses: _Uses) -> Iterator[Fusion]:
             yield Node(ops.fused_linear, arguments, results), [node]
 
 
-def _routes_as_chosen(node: Node, uses: _Uses) -> Iterator[Fusion]:
+def _routes_as_chosen(node: Node, uses: Uses) -> Iterator[Fusion]:
     """A router converts them for transformers' experts, and ours would convert them back."""
     if node.function not in EXPERTS:
         return
@@ -213,7 +185,7 @@ def _routes_as_chosen(node: Node, uses: _Uses) -> Iterator[Fusion]:
     yield Node(node.function, arguments, node.results), [node]
 
 
-def _residual_of_experts(node: Node, uses: _Uses) -> Iterator[Fusion]:
+def _residual_of_experts(node: Node, uses: Uses) -> Iterator[Fusion]:
     for product, residual in _operands(node, _ATEN.add.Tensor):
         experts = uses.source(product, *EXPERTS)
         if experts and experts.arguments["residual"] is None:
@@ -221,7 +193,7 @@ def _residual_of_experts(node: Node, uses: _Uses) -> Iterator[Fusion]:
             yield Node(experts.function, experts.arguments | added, _like(node, experts)), [node]
 
 
-def _overlapping(node: Node, uses: _Uses) -> Iterator[Fusion]:
+def _overlapping(node: Node, uses: Uses) -> Iterator[Fusion]:
     """Ours overlap their neighbours in a graph."""
     given, result = node.arguments, node.results[0] if node.results else None
     if result is None or not result.dtype.is_floating_point:
@@ -236,7 +208,7 @@ def _overlapping(node: Node, uses: _Uses) -> Iterator[Fusion]:
             yield Node(ops.cast, {"input": source, "dtype": result.dtype}, node.results), [node]
 
 
-_RULES: tuple[Callable[[Node, _Uses], Iterator[Fusion]], ...] = (
+_RULES: tuple[Callable[[Node, Uses], Iterator[Fusion]], ...] = (
     *(_gate, _gate_of_halves, _three_products, _norms_of_heads, _cache_write),
     *(_norm_before, _norm_after_sum, _residual, _routes_as_chosen, _residual_of_experts),
     _overlapping,
@@ -267,7 +239,7 @@ def _has_kernel(node: Node) -> bool:
 def fuse(program: Program) -> None:
     verdicts: dict[str, bool] = {}
     for rule in _RULES:
-        uses, replaced = _Uses(program), dict[Node, Node | None]()
+        uses, replaced = Uses(program), dict[Node, Node | None]()
         for node in program.nodes:
             is_free = uses.is_movable(node) or rule is _cache_write
             for fused, parts in rule(node, uses) if is_free else ():
@@ -292,5 +264,6 @@ def optimize(program: Program) -> None:
     pruning.merge_repeats(program)
     pruning.drop_unused(program)
     pruning.fold_constants(program)
+    recurrences.simplify(program)
     fuse(program)
     joining.join_products(program, _has_kernel)

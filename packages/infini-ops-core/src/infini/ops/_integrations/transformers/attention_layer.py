@@ -1,14 +1,11 @@
 """Runs an attention layer's own `forward`, but with ours for two of the functions that it calls.
 
-Rebinding them in the model's file, or naming another attention in its config, would change other
-models too.
+Naming another attention in its config would change other models too.
 """
 
 from __future__ import annotations
 
 import functools
-import inspect
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +16,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from infini.ops._integrations.probes import probing
 from infini.ops._integrations.swaps import Declined, Swap, needs_torch
 from infini.ops._integrations.transformers import attention, rotary
+from infini.ops._integrations.transformers.rebinding import names_in, rebound
 
 _ATTENTIONS, _ROTARIES = "ALL_ATTENTION_FUNCTIONS", set(rotary.REPLACEMENTS)
 
@@ -46,51 +44,16 @@ class _Attentions:
         return getattr(ALL_ATTENTION_FUNCTIONS, name)
 
 
-class _Globals(dict[str, Any]):
-    """A module's globals as they are now, but for those that are still what we can replace."""
-
-    def __init__(self, real: dict[str, Any], ours: dict[str, Any]) -> None:
-        super().__init__(__name__=real["__name__"])
-        self._real, self._pairs = real, {name: (real[name], ours[name]) for name in ours}
-
-    def __missing__(self, name: str) -> Any:
-        value = self._real[name]
-        theirs, ours = self._pairs.get(name, (value, value))
-        return ours if value is theirs else value
-
-
-def _rebound(function: Any, ours: dict[str, Any]) -> Callable[..., Any]:
-    """The same code, within the same decorators."""
-    scope, cells = function.__globals__, function.__closure__
-    if (inner := getattr(function, "__wrapped__", None)) is None:
-        scope = _Globals(scope, ours)
-    elif cells:
-        cell = types.CellType(_rebound(inner, ours))
-        cells = tuple(cell if other == types.CellType(inner) else other for other in cells)
-    twin = types.FunctionType(function.__code__, scope, None, function.__defaults__, cells)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin
-
-
-def _names_in(forward: Any) -> dict[str, Any]:
-    """The globals that it reads."""
-    inner = inspect.unwrap(forward)
-    if not isinstance(inner, types.FunctionType) or not inspect.isfunction(forward):
-        return {}
-    scope = inner.__globals__
-    return {name: scope[name] for name in inner.__code__.co_names if name in scope}
-
-
 @functools.cache
 def _replacements(forward: Any, takes_eager: bool) -> tuple[set[str], Callable[..., Any]]:
-    names, ours = _names_in(forward), dict[str, Any]()
+    names, ours = names_in(forward), dict[str, Any]()
     if names.get(_ATTENTIONS) is ALL_ATTENTION_FUNCTIONS:
         ours[_ATTENTIONS] = _Attentions(takes_eager)
     with probing():
         for name in _ROTARIES.intersection(names):
             if rotate := rotary.REPLACEMENTS[name](names[name]):
                 ours[name] = rotate
-    return set(ours), _rebound(forward, ours)
+    return set(ours), rebound(forward, ours)
 
 
 class AttentionLayer(Swap):
@@ -120,7 +83,7 @@ class AttentionLayer(Swap):
 
 def recognise(module: nn.Module, model: Any) -> AttentionLayer | None:
     """`model` is the transformers model that it is nearest within, if there is one."""
-    if _names_in(type(module).forward).keys() & {_ATTENTIONS, *_ROTARIES}:
+    if names_in(type(module).forward).keys() & {_ATTENTIONS, *_ROTARIES}:
         return AttentionLayer(module, model if hasattr(module, "config") else None)
     names = [type(part).__name__ for part in module.modules()]
     if model and names[0].endswith("Attention") and not any("Attention" in n for n in names[1:]):

@@ -72,7 +72,7 @@ class Stopping(transformers.StoppingCriteriaList):  # type: ignore[misc]
     def __call__(self, tokens: Tensor, *args: Any, **keywords: Any) -> Any:
         has_room = tokens.shape[1] < self._most_ahead
         if has_room:
-            self._decoder.launch(tokens)
+            self._decoder.launch_ahead(tokens)
         if has_room and self._ends is not None and self._ends.device == tokens.device:
             verdicts = (tokens[:, -1:] == self._ends).any(1)
         else:

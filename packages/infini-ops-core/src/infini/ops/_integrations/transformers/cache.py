@@ -13,6 +13,7 @@ from transformers import cache_utils
 import infini.ops as ops
 from infini.ops._catalog.kv_cache import quantized
 from infini.ops._integrations.swaps import Declined
+from infini.ops._integrations.transformers import states as recurrent
 from infini.ops._integrations.transformers.deferred import Quantized, computed
 
 _CACHES = (cache_utils.DynamicCache, cache_utils.StaticCache)
@@ -30,7 +31,7 @@ def _own_part(cache: Any) -> Any:
 
 def _filled(cache: Any) -> Iterator[tuple[int, Any]]:
     for index, layer in enumerate(cache.layers):
-        if layer.keys is not None and layer.keys.dim() == 4:
+        if getattr(layer, "keys", None) is not None and layer.keys.dim() == 4:
             yield index, layer
 
 
@@ -52,10 +53,11 @@ def require_known(cache: Any) -> None:
         if type(part) not in _CACHES or part.offloading:
             raise Declined(f"its cache is a `{type(part).__name__}`, or is offloaded")
         for layer in part.layers:
-            if type(layer) not in _LAYERS and type(layer).__name__ != "DummyLayer":
+            is_known = type(layer) in _LAYERS or type(layer).__name__ == "DummyLayer"
+            if not is_known and (is_pair or not recurrent.is_known(layer)):
                 raise Declined(f"its cache has a `{type(layer).__name__}`")
     if len({layer.keys.device for _, layer in _filled(_own_part(cache))}) != 1:
-        raise Declined("its cache is empty, or is on several devices")
+        raise Declined("its cache has no keys, or is on several devices")
 
 
 def layout_of(cache: Any) -> list[tuple[Any, ...]]:
@@ -109,7 +111,11 @@ class _Layer(cache_utils.CacheLayerMixin):  # type: ignore[misc]
 def tally(cache: Any, length: Callable[[], int]) -> Any:
     """What `prepare_inputs_for_generation` sees while the tokens go to a `FixedCache`."""
     layer = _Layer(length)
-    return _with_layers(cache, lambda index: layer)
+    twin = _with_layers(cache, lambda index: layer)
+    for index, states in recurrent.layers_of(cache).items():
+        twin.layers[index] = copy.copy(states)
+        twin.layers[index].get_seq_length = length
+    return twin
 
 
 class _FixedLayer(_Layer):

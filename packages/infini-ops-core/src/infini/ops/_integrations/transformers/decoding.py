@@ -57,8 +57,9 @@ class Shelf:
 class Decoder:
     """The prompt runs on the model and its own cache, which is brought up to date at the end."""
 
-    def __init__(self, model: Any, shelf: Shelf, max_length: int | None) -> None:
+    def __init__(self, model: Any, shelf: Shelf, max_length: int | None, hands_back: bool) -> None:
         self._model, self._shelf, self.max_length = model, shelf, max_length or 1 << 62
+        self._hands_back = hands_back
         self.refusal: str | None = None
         self._step: Step | None = None
         self._is_launched, self._skipped_updates = False, 0
@@ -93,7 +94,7 @@ class Decoder:
 
     def __call__(self, **_: Any) -> Any:
         outputs = None
-        if not (self._is_launched or self.refusal or self.launch(self._tokens)):
+        if not (self._is_launched or self.refusal or self._launch(self._tokens)):
             try:
                 outputs = self._begin()
             except Declined as reason:
@@ -116,7 +117,12 @@ class Decoder:
             raise Declined("it does not pass its cache on to each step")
         return Inputs(self._model, inputs, self._length, self._ones)
 
-    def launch(self, tokens: Tensor) -> bool:
+    def launch_ahead(self, tokens: Tensor) -> None:
+        """The step may never be wanted, and a recurrent state cannot take it back."""
+        if self._step is not None and not (self._hands_back and self._step.states.tensors):
+            self._launch(tokens)
+
+    def _launch(self, tokens: Tensor) -> bool:
         """The step for the last of these, if the one in use can take it."""
         step = self._step
         if step is None or self._length >= step.cache.capacity:
@@ -194,5 +200,7 @@ class Decoder:
             return
         step.rest()
         if hands_back and self._handed_back < self._length:
-            step.cache.append_to(self._keywords[self._cache_name], self._handed_back, self._length)
+            cache = self._keywords[self._cache_name]
+            step.cache.append_to(cache, self._handed_back, self._length)
+            step.states.store(cache)
         self._shelf.steps.append(step)

@@ -91,13 +91,14 @@ class Generate(Swap):
             refusals.append(reason or refusals[-1])
             return theirs(model, *args, **keywords)
         criteria, streamer = keywords["stopping_criteria"], keywords.pop("streamer", None)
-        decoder = Decoder(model, self._shelf, criteria.max_length)
+        hands_back = is_cache_given or bool(config.return_dict_in_generate)
+        decoder = Decoder(model, self._shelf, criteria.max_length, hands_back)
         keywords["stopping_criteria"] = Stopping(criteria, decoder, streamer)
         keywords["logits_processor"] = Processors(keywords["logits_processor"])
         try:
             result = theirs(decoder, *args, **keywords)
         finally:
-            decoder.finish(hands_back=is_cache_given or bool(config.return_dict_in_generate))
+            decoder.finish(hands_back)
         if streamer is not None:
             streamer.end()
         refusals.append(decoder.refusal)

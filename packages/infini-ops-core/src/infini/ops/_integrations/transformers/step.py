@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from infini.ops._integrations.steps.survey import Survey
 from infini.ops._integrations.swaps import Declined
 from infini.ops._integrations.transformers import cache as caches
 from infini.ops._integrations.transformers.inputs import Inputs
+from infini.ops._integrations.transformers.states import States
 
 # How far a replay's logits may be from the model's own, over their norm. Rounding does far less.
 _TOLERANCES = {torch.float8_e4m3fn: 0.3, torch.bfloat16: 0.1, torch.float16: 0.02}
@@ -41,6 +43,7 @@ class Step:
         self._tree, self._kinds = inputs.tree, inputs.kinds
         self._layout = caches.layout_of(cache), _cross_shapes(cache, inputs)
         self.cache = caches.FixedCache(self._layout[0], capacity, is_fp8)
+        self.states = States(cache)
         self._leaves = [
             leaf.new_empty([capacity if size is None else size for size in kind[0]])
             if isinstance(leaf, Tensor)
@@ -72,12 +75,14 @@ class Step:
         return (
             self.takes(inputs)
             and self._layout == (caches.layout_of(cache), _cross_shapes(cache, inputs))
+            and self.states.suit(cache)
             and self._places == survey.places(self._weights)
         )
 
     def load(self, cache: Any, length: int) -> None:
         """Begins on a sequence."""
         self.cache.load(cache, length)
+        self.states.load(cache)
         for padded in (*self._leaves, *self._cross):
             if isinstance(padded, Tensor):
                 padded.zero_()
@@ -119,7 +124,8 @@ class Step:
 
         given = [leaf for leaf in self._leaves if isinstance(leaf, Tensor)]
         given += [*self._cross, self.cache.length, *itertools.chain(*self.cache.scales.values())]
-        program = record(work, survey.tensors, given, self.cache.tensors)
+        with self.states.lent_to(keywords[name]):
+            program = record(work, survey.tensors, given, self.cache.tensors + self.states.tensors)
         optimize(program)
         read = {b.storage() for node in program.nodes for b in node.reads if b.storage}
         self._weights = [i for i, t in enumerate(survey.tensors) if t.untyped_storage() in read]
@@ -131,14 +137,14 @@ class Step:
         self._replay = replay_of(
             program, advance, self._tokens if self._is_regular else None, self.cache.length.device
         )
-        if not (
-            self._agree(self._replay.rehearse(), expected)
-            or self._agree(routes.followed_by(program), expected)
-        ):
+        runs = self._replay.rehearse, functools.partial(routes.followed_by, program)
+        if not any(self._agree(run, expected) for run in runs):
             raise Declined("on a cache of fixed size, it gives other logits")
         self._require_windows(program.bound(), caches.windows_of(theirs))
 
-    def _agree(self, results: list[Tensor] | None, expected: Tensor) -> bool:
+    def _agree(self, run: Callable[[], list[Tensor] | None], expected: Tensor) -> bool:
+        with self.states.kept():
+            results = run()
         if results is None:
             return False
         logits = results[self._names.index("logits")]
@@ -165,7 +171,8 @@ class Step:
         for value in (0, 1):
             for tensor in dropped:
                 tensor.fill_(value)
-            logits.append(run()[self._names.index("logits")].nan_to_num(0))
+            with self.states.kept():
+                logits.append(run()[self._names.index("logits")].nan_to_num(0))
         if not logits[0].equal(logits[1]):
             raise Declined("only its cache keeps attention within its window")
 
