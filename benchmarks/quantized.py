@@ -103,6 +103,19 @@ def block_rows() -> Iterator[Row]:
         yield _row(f"4096 x {n} x {k}", choice.implementation_index, times, (1.35, 1.9))
 
 
+def gate_rows() -> Iterator[Row]:
+    gate, x = randn(2, 4096, 14336)
+    for size in (GROUP, 14336):
+        quantize = functools.partial(ops.per_token_group_quant_fp8, group_size=size)
+        fused, apart = replayed(
+            [functools.partial(quantize, x, gate=gate)] * 2,
+            [lambda: quantize(ops.swiglu(x, gate))] * 2,  # noqa: B023
+        )
+        yield Row(
+            f"groups of {size}", f"{fused * 1e6:.1f} us", f"{apart * 1e6:.1f} us", apart / fused
+        )
+
+
 def expert_rows() -> Iterator[Row]:
     plain = weights_of(32, 2880, 2880)
     weights = [ops.quantize(weight, "mxfp4") for weight in plain]
@@ -123,6 +136,7 @@ TABLES: dict[str, tuple[str, Any]] = {
     "fp8": ("FP8 weights, over `F.linear`", functools.partial(weight_rows, "fp8")),
     "int4": ("int4 in groups of 128, over `F.linear`", functools.partial(weight_rows, "int4")),
     "blocks": ("Both factors in FP8 blocks, over `F.linear`", block_rows),
+    "gate": ("Quantising a gated [4096, 14336], over `swiglu` and that apart", gate_rows),
     "experts": ("4 of 32 MXFP4 experts, over `fused_experts` in bf16", expert_rows),
 }
 

@@ -39,6 +39,14 @@ __device__ inline void CopyBox(uint32_t target, const CUtensorMap& boxes,
       : "memory");
 }
 
+// Brings such a box into L2.
+__device__ inline void PrefetchBox(const CUtensorMap& boxes, int4 at) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::
+          "l"(reinterpret_cast<uint64_t>(&boxes)),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));
+}
+
 // Between ordinary writes to shared memory and the products that read them.
 __device__ inline void FenceForProducts() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

@@ -72,16 +72,26 @@ class Codec {
     }
   }
 
-  // The same in fewer instructions, but each pair of nibbles is four apart.
-  __device__ static uint4 DecodeInAnyOrder(const uint32_t* words,
-                                           uint32_t term) {
-    if constexpr (kCodes != Codes::kInt4) return Decode(words, term);
+  // For int4, in fewer instructions, but each pair of nibbles is four apart.
+  __device__ static uint4 DecodeInAnyOrder(uint32_t word, uint32_t term) {
     const auto pair = [&](uint32_t word, int shift) {
       return MultiplyAddPair(word & 0x000F000F << shift, PairOfPowers(-shift),
                              term);
     };
-    return {pair(words[0], 0), pair(words[0], 4), pair(words[0] >> 8, 0),
-            pair(words[0] >> 8, 4)};
+    return {pair(word, 0), pair(word, 4), pair(word >> 8, 0),
+            pair(word >> 8, 4)};
+  }
+
+  // One pair: of int4, from that byte of a word, and else from two bytes.
+  __device__ static uint32_t DecodeByte(uint32_t word, int byte,
+                                        uint32_t term) {
+    return MultiplyAddPair(
+        __byte_perm(word, 0, 0x1111 * byte) & 0x00F0000F,
+        (PairOfPowers(-4) & 0xFFFF0000) | (PairOfPowers(0) & 0xFFFF), term);
+  }
+  __device__ static uint32_t DecodeBytes(uint32_t bytes, uint32_t term) {
+    return kCodes == Codes::kE4m3 ? Widen<T, false>(bytes).x
+                                  : Pair(&bytes, 0, term);
   }
 
  private:

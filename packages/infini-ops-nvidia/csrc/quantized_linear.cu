@@ -14,7 +14,6 @@ using namespace op::dequantized_linear;
 constexpr QuantizedRoles kRoles{kCodes,  kScales,    kZeros,    kFactor,
                                 kFormat, kGroupSize, kBlockRows};
 constexpr int kMaxRows = 256, kMaxSplits = 8, kSmallThreads = 128;
-constexpr int kBoxedStages = 3;  // More are no faster.
 
 __host__ __device__ constexpr int MaxWarps(int rows) {
   return rows <= 16 ? 16 : 8;
@@ -105,6 +104,7 @@ struct Shape {
   std::string name;
   const void* symbol;
   int columns, threads, teams, splits, shared_bytes;
+  int prefetched_bytes;  // Of each row of the weight.
   int box_rows, stages;  // For Hopper's kernel alone.
 };
 
@@ -117,11 +117,9 @@ class Shapes {
         (a.weight.width == 1 ||
          a.weight.codes.steps[1] >= a.weight.row_bytes()) &&
         (a.rows == 1 || a.input_step >= 2 * a.weight.depth);
-    const BoxedKernel boxed = device.capability == 90 && has_own_rows
-                                  ? HopperLinearKernel(a.weight, type, a.rows)
-                                  : BoxedKernel{};
-    const bool prefers_boxes = a.rows > (a.weight.is_nibbles() ? 8 : 16);
-    if (boxed.symbol && prefers_boxes) OfferBoxes(boxed);
+    const bool has_boxes = device.capability == 90 && has_own_rows,
+               prefers_boxes = a.rows > 8;
+    if (has_boxes && prefers_boxes) OfferBoxes(type);
     a.weight.VisitCodec(type, [&](auto codec) {
       using C = decltype(codec);
       a.rows <= 8    ? OfferStreams<C, 8>()
@@ -129,7 +127,7 @@ class Shapes {
       : a.rows <= 32 ? OfferStreams<C, 32>()
                      : OfferStreams<C, 64>();
     });
-    if (boxed.symbol && !prefers_boxes) OfferBoxes(boxed);
+    if (has_boxes && !prefers_boxes && a.rows > 1) OfferBoxes(type);
   }
 
   Variants Alternatives() const {
@@ -157,14 +155,23 @@ class Shapes {
         std::clamp(a_.weight.depth / (4 * kPieceTerms), 1, kMaxSplits));
   }
 
-  void OfferBoxes(const BoxedKernel& kernel) {
-    const int stages = std::min(
-        (device_.shared_bytes() - 2 * kSwizzleBytes) / kernel.stage_bytes,
-        kBoxedStages);
-    all_.push_back({"boxes", kernel.symbol, kBoxedColumns, kBoxedThreads, 1,
-                    Splits(kBoxedColumns),
-                    stages * kernel.stage_bytes + kSwizzleBytes, kernel.rows,
-                    stages});
+  void OfferBoxes(FloatType type) {
+    for (const bool reorders : {true, false}) {
+      const BoxedKernel kernel =
+          HopperLinearKernel(a_.weight, type, a_.rows, reorders);
+      if (!kernel.symbol) continue;
+      const int stages = std::min(
+          (device_.shared_bytes() - 2 * kSwizzleBytes) / kernel.stage_bytes,
+          kMaxStages);
+      for (const int panels : {a_.weight.is_nibbles() ? 4 : 6, 0}) {
+        all_.push_back({std::string(reorders ? "reordered" : "boxes") +
+                            (panels ? "" : "_unfetched"),
+                        kernel.symbol, kBoxedColumns, kBoxedThreads, 1,
+                        Splits(kBoxedColumns),
+                        stages * kernel.stage_bytes + kSwizzleBytes,
+                        panels * kPanelRowBytes, kernel.rows, stages});
+      }
+    }
   }
 
   template <typename C, int kRows>
@@ -184,7 +191,8 @@ class Shapes {
       all_.push_back(
           {"warps" + std::to_string(warps) + "_load" + std::to_string(load),
            Symbol(LinearKernel<C, kRows>), columns, columns, teams, splits,
-           Stream::Bytes(warps, teams, rows)});
+           Stream::Bytes(warps, teams, rows),
+           a_.weight.PrefetchedBytes(a_.weight.width, device_)});
     };
     const bool is_narrow = Tiles(2 * kWarpSize) < device_.multiprocessors;
     const int load = MaxWarps(kRows), fewer = kRows == 8 ? 1 : 2,
@@ -211,8 +219,7 @@ class QuantizedLinear : public Kernel {
     alternatives_ = shapes.Alternatives();
     const Shape shape = shapes.Named(request.variant);
     a.splits = shape.splits, a.stages = shape.stages;
-    a.prefetched_bytes = a.weight.PrefetchedBytes(a.weight.width, device);
-    box_rows_ = shape.box_rows;
+    a.prefetched_bytes = shape.prefetched_bytes, box_rows_ = shape.box_rows;
     product_ =
         Launcher(shape.symbol, shape.splits * shapes.Tiles(shape.columns),
                  shape.threads, shape.teams, {shape.shared_bytes, 1, true});

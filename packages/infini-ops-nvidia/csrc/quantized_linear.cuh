@@ -58,7 +58,7 @@ struct LinearTile {
 // Hopper's kernel reads boxes of this many rows of the weight, for stages of
 // two pieces.
 inline constexpr int kBoxedColumns = 128, kStageTerms = 2 * kPieceTerms,
-                     kBoxedThreads = 5 * kBoxedColumns, kMaxStages = 8;
+                     kBoxedThreads = 5 * kBoxedColumns, kMaxStages = 4;
 
 struct BoxedKernel {
   const void* symbol;  // Null if there is none for that weight.
@@ -66,7 +66,7 @@ struct BoxedKernel {
 };
 
 BoxedKernel HopperLinearKernel(const QuantizedMatrix& weight, FloatType type,
-                               int rows);
+                               int rows, bool reorders);
 
 }  // namespace infini_ops
 

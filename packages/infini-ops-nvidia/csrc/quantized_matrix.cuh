@@ -143,6 +143,17 @@ struct QuantizedMatrix {
   }
 };
 
+// Keeps an address in a register, where a loop would work it out anew.
+template <typename Address>
+__device__ Address Kept(Address address) {
+  if constexpr (sizeof(address) == sizeof(uint64_t)) {
+    asm volatile("" : "+l"(address));
+  } else {
+    asm volatile("" : "+r"(address));
+  }
+  return address;
+}
+
 // The scales and zeros that one row has in a piece. They stay as they are
 // stored until they are used, so that nothing waits for them before that.
 template <typename C>
@@ -152,8 +163,13 @@ class ScaleReader {
 
   __device__ ScaleReader(const QuantizedMatrix& w, int expert, int row) {
     const int block = w.block_rows.Divide(min(row, w.width - 1));
-    scales_at_ = w.scales.At(expert, block),
-    zeros_at_ = w.zeros.At(expert, block);
+    scales_at_ = w.scales.At(expert, block) - w.scales.data;
+    zeros_at_ = w.zeros.At(expert, block) - w.zeros.data;
+  }
+
+  // For a loop that loads in each turn.
+  __device__ void Keep() {
+    scales_at_ = Kept(scales_at_), zeros_at_ = Kept(zeros_at_);
   }
 
   // Past the row's end it repeats the last.
@@ -163,10 +179,13 @@ class ScaleReader {
       const uint32_t group =
           w.group_size.Divide(min(first + i * C::kGroup, w.depth - 1));
       scales_[i] = C::LoadScale(
-          scales_at_ + group * uint32_t(w.scales.steps[2]), w.scale_type);
-      zeros_[i] = C::kHasZeros && w.zeros.data
-                      ? uint8_t(zeros_at_[group * uint32_t(w.zeros.steps[2])])
-                      : C::kPlainZero;
+          w.scales.data + scales_at_ + group * uint32_t(w.scales.steps[2]),
+          w.scale_type);
+      zeros_[i] =
+          C::kHasZeros && w.zeros.data
+              ? uint8_t(w.zeros.data[zeros_at_ +
+                                     group * uint32_t(w.zeros.steps[2])])
+              : C::kPlainZero;
     }
   }
 
@@ -179,7 +198,7 @@ class ScaleReader {
   }
 
  private:
-  const char *scales_at_, *zeros_at_;
+  int64_t scales_at_, zeros_at_;
   uint32_t scales_[kGroups], zeros_[kGroups];
 };
 

@@ -33,9 +33,14 @@ class QuantizedStream {
                        kSpan = C::kFoldsScales ? kPieceTerms : C::kGroup;
 
   // A warp's, for one piece. Lane `4 * g + i` fills in row `8 * i + g`.
-  struct alignas(16) Table {
+  struct Table {
     float scales[kGroups][kWarpSize];
     uint32_t terms[kGroups][kWarpSize];
+  };
+
+  // Where a lane begins to read: in its table, and in the first stage.
+  struct Places {
+    int table, codes, input_row, input_pack;
   };
 
   __host__ __device__ static int StageBytes(int warps, int rows) {
@@ -69,65 +74,87 @@ class QuantizedStream {
     const int stage_bytes = StageBytes(warps, share.rows),
               first_row = row_of(warp * kWarpSize),
               stride = share.splits * blockDim.y * kPieceTerms;
-    Table& table = reinterpret_cast<Table*>(memory)[threadIdx.y * warps + warp];
-    const char* ring = memory + blockDim.y * warps * sizeof(Table) +
-                       threadIdx.y * kStages * stage_bytes;
+    // These are offsets in `memory`.
+    const int table = (threadIdx.y * warps + warp) * sizeof(Table),
+              ring = blockDim.y * warps * sizeof(Table) +
+                     threadIdx.y * kStages * stage_bytes,
+              own_codes = ring + warp * kWarpBytes,
+              input = ring + warps * kWarpBytes;
+    const Places read{
+        Kept(table + 16 * g),
+        Kept(own_codes + (C::kIsNibbles ? Place<kPacks>(lane % 8, lane / 8)
+                                        : Place<kPacks>(g, t))),
+        Kept(input + (kRows == 8 ? min(g, rows_ - 1) : g) * kInputBytes),
+        Kept(Place<16>(kRows == 8 ? min(g, rows_ - 1) : g,
+                       C::kIsNibbles ? t : 2 * t) %
+             kInputBytes)};
+    const int entry = Kept(table + 4 * lane);
+    const uint32_t code_target = Kept(SharedAddress(memory) + own_codes),
+                   input_target = Kept(SharedAddress(memory) + input);
 
-    const char* codes = w.codes.At(share.expert, first_row + lane / kPacks);
-    const auto fetch = [&](int stage, int first) {
-      const uint32_t target = SharedAddress(ring) + stage * stage_bytes;
-      const int term = first + lane % kPacks * (kPieceTerms / kPacks);
+    const int term = lane % kPacks * (kPieceTerms / kPacks),
+              input_term = lane % 16 * 8, input_row = threadIdx.x / 16;
+    const char *codes =
+                   Kept(w.codes.At(share.expert, first_row + lane / kPacks) +
+                        (term >> C::kIsNibbles)),
+               *terms = Kept(share.input + input_row * share.input_step +
+                             2 * input_term);
+    const int code_end = Kept(w.depth - term),
+              input_end = Kept(w.depth - input_term),
+              rows_left = Kept(w.width - first_row - lane / kPacks);
+    const auto fetch = [&](int stage, uint32_t first) {
       uint64_t source =
-          reinterpret_cast<uint64_t>(codes) + (term >> C::kIsNibbles);
+          reinterpret_cast<uint64_t>(codes) + (first >> C::kIsNibbles);
 #pragma unroll
       for (int row = 0; row < kWarpSize; row += kWarpSize / kPacks) {
-        const int own = row + lane / kPacks;
         CopyPackIf<Reuse::kNone>(
-            term < w.depth && first_row + own < w.width,
-            target + warp * kWarpBytes + Place<kPacks>(own, lane % kPacks),
+            int(first) < code_end && row < rows_left,
+            code_target + stage +
+                Place<kPacks>(row + lane / kPacks, lane % kPacks),
             source);
         source += kWarpSize / kPacks * w.codes.steps[1];
       }
-      const int input_term = first + lane % 16 * 8;
+      source = reinterpret_cast<uint64_t>(terms) + 2 * first;
 #pragma unroll 1
-      for (int row = threadIdx.x / 16; row < min(rows_, 8); row += 2 * warps) {
-        const uint32_t place =
-            target + warps * kWarpBytes + Place<16>(row, lane % 16);
-        source = reinterpret_cast<uint64_t>(share.input) +
-                 row * share.input_step + 2 * input_term;
+      for (int row = input_row; row < min(rows_, 8);
+           row += 2 * warps, source += 2 * warps * share.input_step) {
+        const uint32_t place = input_target + stage + Place<16>(row, lane % 16);
 #pragma unroll
-        for (int r = 0; r < kRows; r += 8, source += 8 * share.input_step) {
-          CopyPackIf<Reuse::kLikely>(input_term < w.depth && row + r < rows_,
-                                     place + r * kInputBytes, source);
+        for (int r = 0; r < kRows; r += 8) {
+          CopyPackIf<Reuse::kLikely>(int(first) < input_end && row + r < rows_,
+                                     place + r * kInputBytes,
+                                     source + r * share.input_step);
         }
       }
       asm volatile("cp.async.commit_group;" ::: "memory");
     };
 
     ScaleReader<C> reader(w, share.expert, first_row + 8 * t + g);
+    reader.Keep();
     int first = (share.split * blockDim.y + threadIdx.y) * kPieceTerms;
-    const int end = w.depth + threadIdx.y * kPieceTerms;  // All step together.
+    const int end = Kept(w.depth +
+                         threadIdx.y * kPieceTerms),  // All step together.
+        last = (kStages - 1) * stage_bytes;
     reader.Load(w, first);
 #pragma unroll 1
-    for (int i = 0; i < kStages - 1; ++i) fetch(i, first + i * stride);
+    for (int i = 0; i < kStages - 1; ++i)
+      fetch(i * stage_bytes, first + i * stride);
     float sums[2][kRows / 8][4] = {};
 #pragma unroll 1
-    for (int stage = 0, free = kStages - 1; first < end; first += stride) {
+    for (int stage = 0, free = last; first < end; first += stride) {
       __syncwarp();
+      Table& own = *reinterpret_cast<Table*>(memory + entry);
 #pragma unroll
       for (int i = 0; i < kGroups; ++i) {
-        table.scales[i][lane] = reader.scale(w, i);
-        table.terms[i][lane] = reader.term(w, i);
+        own.scales[i][0] = reader.scale(w, i);
+        own.terms[i][0] = reader.term(w, i);
       }
       reader.Load(w, first + stride);
       asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
       warps == 1 ? __syncwarp() : __syncthreads();
       fetch(free, first + (kStages - 1) * stride);
-      const char* data = ring + stage * stage_bytes;
-      if (first < w.depth)
-        Multiply(sums, data + warp * kWarpBytes, data + warps * kWarpBytes,
-                 table);
-      free = stage, stage = stage + 1 == kStages ? 0 : stage + 1;
+      if (first < w.depth) Multiply(sums, memory, stage, read);
+      free = stage, stage = stage == last ? 0 : stage + stage_bytes;
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
     __syncthreads();
@@ -165,31 +192,30 @@ class QuantizedStream {
     return partial_[(team * rows_ + row) * (blockDim.x + 4) + column];
   }
 
-  __device__ void Multiply(float (&sums)[2][kRows / 8][4], const char* codes,
-                           const char* input, const Table& table) const {
-    const int lane = threadIdx.x % kWarpSize, g = lane / 4, t = lane % 4;
+  __device__ void Multiply(float (&sums)[2][kRows / 8][4], const char* memory,
+                           int stage, const Places& at) const {
+    const Table& table = *reinterpret_cast<const Table*>(memory + at.table);
+    const int t = threadIdx.x % 4;
     const auto pack_at = [](const void* address) {
       return *static_cast<const uint4*>(address);
     };
     uint32_t words[4][kPacks];
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      const char* rows = codes + i % 4 * 8 * kPacks * 16;
-      const uint4 pack =
-          C::kIsNibbles ? LoadTile<false>(SharedAddress(rows) +
-                                          Place<kPacks>(lane % 8, lane / 8))
-                        : pack_at(rows + Place<kPacks>(g, i / 4 * 4 + t));
+      const char* codes =
+          memory + stage + (at.codes ^ i / 4 * 64) + i % 4 * 8 * kPacks * 16;
+      const uint4 pack = C::kIsNibbles ? LoadTile<false>(SharedAddress(codes))
+                                       : pack_at(codes);
       memcpy(&words[i % 4][i / 4 * 4], &pack, sizeof(pack));
     }
     float unscaled[2][kRows / 8][4];
 #pragma unroll
     for (int run = 0; run < 4; ++run) {
       if (32 * run % kSpan == 0) memset(unscaled, 0, sizeof(unscaled));
-      // The pack of the input that has the terms of this lane's words.
-      const int pack =
-                    C::kIsNibbles ? 4 * run + t : run / 2 * 8 + 2 * t + run % 2,
+      // The pack of the input that has the terms of the first lane's words.
+      const int pack = C::kIsNibbles ? 4 * run : run / 2 * 8 + run % 2,
                 group = 32 * run / C::kGroup + (C::kFoldsScales ? t / 2 : 0);
-      const uint4 terms = pack_at(&table.terms[group][4 * g]);
+      const uint4 terms = pack_at(table.terms[group]);
       const int word = run * kPacks / 4;
       const uint4 weights[] = {C::Decode(words[0] + word, terms.x),
                                C::Decode(words[1] + word, terms.y),
@@ -198,14 +224,13 @@ class QuantizedStream {
 #pragma unroll
       for (int r = 0; r < kRows / 8; ++r) {
         const uint4 x =
-            pack_at(input + 8 * r * kInputBytes +
-                    Place<16>(kRows == 8 ? min(g, rows_ - 1) : g, pack));
+            pack_at(memory + stage + at.input_row + 8 * r * kInputBytes +
+                    (at.input_pack ^ 16 * pack));
         MultiplyAddPacks<T>(unscaled[0][r], weights[0], weights[1], x);
         MultiplyAddPacks<T>(unscaled[1][r], weights[2], weights[3], x);
       }
       if (32 * (run + 1) % kSpan) continue;
-      const float4 four =
-          *reinterpret_cast<const float4*>(&table.scales[group][4 * g]);
+      const float4 four = *reinterpret_cast<const float4*>(table.scales[group]);
       const float scales[] = {four.x, four.y, four.z, four.w};
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {

@@ -27,10 +27,10 @@ QUANTIZERS = [
 SIZES = torch.arange(127, dtype=torch.uint8).view(E4M3).double()
 
 
-def assert_nearest(codes, quotients):
+def assert_nearest(codes, quotients, slack=1e-6):
     wanted = quotients.clamp(-448, 448)
     best = (wanted.abs()[..., None] - SIZES).abs().amin(-1)
-    assert ((codes.cpu().double() - wanted).abs() <= best + 1e-6 * wanted.abs()).all()
+    assert ((codes.cpu().double() - wanted).abs() <= best + slack * wanted.abs()).all()
 
 
 @pytest.mark.parametrize(("name", "options"), QUANTIZERS)
@@ -45,6 +45,18 @@ def test_codes_are_the_nearest_and_scales_fit_the_peaks(target, name, options, d
     wanted = 2 ** wanted.log2().ceil() if "use_ue8m0" in options else wanted
     torch.testing.assert_close(scales.cpu().double().flatten(), wanted, rtol=2e-7, atol=0)
     assert_nearest(codes.reshape(runs.shape), runs / scales.cpu().view(-1, 1))
+
+
+@pytest.mark.parametrize("name", [GROUPED])
+@pytest.mark.parametrize(("width", "size"), [(384, 128), (40_000, 40_000)])
+def test_a_gate_is_applied_without_rounding(target, name, width, size):
+    gate, x = (3 * target.randn(3, 2 * width, dtype=torch.bfloat16)).chunk(2, 1)
+    gate[0, :2] = torch.tensor([-200, 200])
+    codes, scales = target.call(name, x.contiguous(), size, gate=gate)
+    runs = (x.double() * torch.nn.functional.silu(gate.double())).cpu().view(-1, size)
+    wanted = runs.abs().amax(1) / 448
+    torch.testing.assert_close(scales.cpu().double().flatten(), wanted, rtol=2e-6, atol=0)
+    assert_nearest(codes.reshape(runs.shape), runs / scales.cpu().view(-1, 1), 1e-5)
 
 
 @pytest.mark.parametrize("name", [SCALED])

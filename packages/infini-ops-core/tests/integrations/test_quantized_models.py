@@ -16,7 +16,14 @@ from torch.testing import assert_close
 
 import infini.ops as ops
 from support import DEVICES
-from support.models import PROMPTS, generated, small_model, transformers
+from support.models import (
+    PROMPTS,
+    generated,
+    operators_in,
+    relative_error,
+    small_model,
+    transformers,
+)
 
 E4M3 = torch.float8_e4m3fn
 MAKERS = Path(__file__).parents[4] / ".venv/makers"
@@ -138,6 +145,7 @@ def test_a_model_survives_saving_and_loading_twice(family, scheme, device, tmp_p
 
 def test_the_weights_are_held_once_and_follow_the_model(tmp_path):
     model, _, plain = pair("llama", "fp8")
+    generated(model, count=2)
     torch.save(model, tmp_path / "model.pt")
     copies = copy.deepcopy(model), torch.load(tmp_path / "model.pt", weights_only=False)
     assert model.double().get_submodule(UP).weight.dtype is torch.float64
@@ -317,3 +325,17 @@ def test_inputs_of_many_rows_are_quantised_on_request(device):
     assert_close(model(x[:255]), exact[:255])
     done.undo()
     assert_close(model(x), exact)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", ["llama", "phi3"])
+@torch.no_grad()
+def test_an_activation_is_made_as_it_is_quantised(family, device):
+    model, _, plain = pair(family, "fp8", device, quantize_inputs=True)
+    mlp, x = model.model.layers[0].mlp, torch.randn(256, model.config.hidden_size, device=device)
+    wanted, seen = plain.model.layers[0].mlp(x), []
+    for is_hooked in (False, True):
+        assert relative_error(mlp(x), wanted) < 0.07
+        assert len(seen) == is_hooked
+        assert bool({"swiglu", "silu_and_mul"} & operators_in(lambda: mlp(x))) is is_hooked
+        mlp.down_proj.register_forward_pre_hook(lambda _, given: seen.append(given))

@@ -873,6 +873,7 @@ def per_token_group_quant_fp8(
     out_scale: Tensor | None = None,
     *,
     use_ue8m0: bool | int = False,
+    gate: Tensor | None = None,
     **controls: Unpack[_Controls],
 ) -> tuple[Tensor, Tensor]:
     """Computes `x` in e4m3, and a scale for each `group_size` values of a row."""

@@ -21,7 +21,7 @@ from infini.ops._integrations.swaps import (
     REFUSALS,
     Declined,
     Swap,
-    has_global_hooks,
+    is_watched,
     needs_torch,
     settings_of,
 )
@@ -82,7 +82,7 @@ class Bypassed(Layer):
         return (
             child is self.module
             and self.is_intact(child)
-            and not (child._forward_hooks or child._forward_pre_hooks or has_global_hooks())
+            and not is_watched(child)
             and isinstance(vars(child).get("forward", self), Swap)
         )
 
@@ -256,6 +256,10 @@ class _GatedMLP(Layer):
     def compute(self, module: Any, input: Tensor) -> Any:
         *firsts, last = [getattr(module, name) for name in self._names]
         products, kind = [linear(input) for linear in firsts], self._kind_of_gate
+        if kind == "silu" and hasattr(type(last), "of_swiglu"):
+            gate, up = products if len(products) == 2 else products[0].chunk(2, -1)
+            if (result := last.of_swiglu(up, gate)) is not None:
+                return result
         if len(products) == 1:
             (both,) = products
             return last(ops.silu_and_mul(both) if kind == "silu" else ops.gelu_and_mul(both, kind))

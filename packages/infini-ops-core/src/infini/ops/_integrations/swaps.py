@@ -34,6 +34,10 @@ def has_global_hooks() -> bool:
     return bool(_torch_modules._global_forward_hooks or _torch_modules._global_forward_pre_hooks)
 
 
+def is_watched(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks) or has_global_hooks()
+
+
 def settings_of(module: nn.Module) -> dict[str, object]:
     return {
         name: value

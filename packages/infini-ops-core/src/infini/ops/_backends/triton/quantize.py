@@ -42,8 +42,27 @@ def _store_codes(places: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
 
 
 @jit
+def _values(
+    input: tl.tensor,
+    gate: tl.tensor,
+    input_strides: tl.tuple,
+    gate_strides: tl.tuple,
+    sizes: tl.tuple,
+    row: tl.tensor,
+    column: tl.tensor,
+    mask: tl.tensor,
+) -> tl.tensor:
+    values = widen(tl.load(cells(input, input_strides, sizes, row, column), mask, 0.0))
+    if gate is not None:
+        gates = widen(tl.load(cells(gate, gate_strides, sizes, row, column), mask, 0.0))
+        values *= gates / (1 + tl.exp(-gates))
+    return values
+
+
+@jit
 def quantize(
     input: tl.tensor,
+    gate: tl.tensor,
     given: tl.tensor,
     out: tl.tensor,
     scales: tl.tensor,
@@ -52,6 +71,7 @@ def quantize(
     width: tl.tensor,
     sizes: tl.tuple,
     input_strides: tl.tuple,
+    gate_strides: tl.tuple,
     out_strides: tl.tuple,
     scales_strides: tl.tuple,
     ROUNDS_UP: tl.constexpr,
@@ -64,7 +84,7 @@ def quantize(
     column = tl.arange(0, BLOCK_SIZE)[None, :]
     if ONE_PASS:
         mask = (row < rows) & (column < width)
-        held = widen(tl.load(cells(input, input_strides, sizes, row, column), mask, 0.0))
+        held = _values(input, gate, input_strides, gate_strides, sizes, row, column, mask)
     if given is not None:
         scale = tl.load(given)
         if scales is not None:
@@ -75,8 +95,9 @@ def quantize(
         else:
             peaks = tl.zeros((BLOCK_ROWS, BLOCK_SIZE), tl.float32)
             for start in range(0, width, BLOCK_SIZE):
-                places = cells(input, input_strides, sizes, row, start + column)
-                values = widen(tl.load(places, (row < rows) & (start + column < width), 0.0))
+                at = start + column
+                inside = (row < rows) & (at < width)
+                values = _values(input, gate, input_strides, gate_strides, sizes, row, at, inside)
                 peaks = tl.maximum(peaks, _finite_sizes(values))
         scale = tl.math.div_rn(tl.maximum(tl.max(peaks, 1), eps), _LARGEST)[:, None]
         if ROUNDS_UP:
@@ -88,10 +109,10 @@ def quantize(
             _store_codes(cells(out, out_strides, sizes, row, column), held / scale, mask)
         else:
             for start in range(0, width, BLOCK_SIZE):
-                inside = (row < rows) & (start + column < width)
-                part = tl.load(cells(input, input_strides, sizes, row, start + column), inside)
-                targets = cells(out, out_strides, sizes, row, start + column)
-                _store_codes(targets, widen(part) / scale, inside)
+                at = start + column
+                inside = (row < rows) & (at < width)
+                part = _values(input, gate, input_strides, gate_strides, sizes, row, at, inside)
+                _store_codes(cells(out, out_strides, sizes, row, at), part / scale, inside)
 
 
 @jit
@@ -114,12 +135,15 @@ def _pass(call: Call, each: Tensor, tile: dict[str, int], **arguments: Any) -> L
     """`each` is laid out as the rows' scales are."""
     input, out = (_as_rows(call, tensor) for tensor in (call.arguments[0], call["out"]))
     given = {"given": None, "out": "out", "scales": "out_scale", "eps": _EPS, "ROUNDS_UP": False}
-    sizes, strides = planning.located(input, out, each)
+    given |= {"gate": None, "gate_strides": None}
+    tensors = {"input_strides": input, "out_strides": out, "scales_strides": each}
+    if "gate" in arguments:
+        tensors["gate_strides"] = _as_rows(call, call["gate"])
+    sizes, strides = planning.located(*tensors.values())
     rows, width = math.prod(input.shape[:-1]), input.shape[-1]
     return Launch(
         (planning.blocks(rows, tile["BLOCK_ROWS"]),),
-        **given | tile | arguments,
-        **dict(zip(("input_strides", "out_strides", "scales_strides"), strides, strict=True)),
+        **given | tile | arguments | dict(zip(tensors, strides, strict=True)),
         input=call.declaration.parameters[0].name,
         rows=rows,
         width=planning.multiple(width, planning.lanes(out)),
@@ -129,8 +153,8 @@ def _pass(call: Call, each: Tensor, tile: dict[str, int], **arguments: Any) -> L
 
 
 def _launch_grouped(call: Call, **tile: int) -> Launch:
-    scales = call["out_scale"][..., None]
-    return _pass(call, scales, tile, eps=float(call["eps"]), ROUNDS_UP=call["use_ue8m0"])
+    scales, gate = call["out_scale"][..., None], {} if call["gate"] is None else {"gate": "gate"}
+    return _pass(call, scales, tile, eps=float(call["eps"]), ROUNDS_UP=call["use_ue8m0"], **gate)
 
 
 def _launch_scaled(call: Call, **tile: int) -> Launch | Launches:

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from infini.ops._catalog.common.requirements import require_dtype, require_rows
+from infini.ops._catalog.common.requirements import require_dtype, require_rows, require_shape
 from infini.ops._catalog.kv_cache import quantized
 from infini.ops._catalog.quantized.formats import E4M3
 from infini.ops._errors import ArgumentValueError
@@ -29,6 +30,7 @@ from infini.ops.declare._sizes import row_sizes
 _LARGEST, _EPS = 448, 1e-10
 _LEAST_EPS, _MOST_EPS = 1e-30, 1e30  # Between these, a scale and its inverse are normal.
 _SLACK = 2**-20  # For a division that is a few units off in its last place.
+_GATED_SLACK = 2**-16  # An exponential is off by more, as its argument grows.
 
 
 def _scales_of(groups: Tensor, eps: float) -> Tensor:
@@ -46,10 +48,22 @@ def _codes_of(values: Tensor, scales: Tensor) -> Tensor:
     return quantized(runs, scales.reshape(-1, 1), E4M3).view(E4M3).reshape(values.shape)
 
 
+def _gated(x: Tensor, gate: Tensor | None) -> Tensor:
+    return x if gate is None else x.float() * functional.silu(gate.float())
+
+
+def _gate_of(call: Call) -> Any:
+    return call["gate"] if "gate" in call.declaration.positions else None
+
+
+def _slack_of(call: Call) -> float:
+    return _SLACK if _gate_of(call) is None else _GATED_SLACK
+
+
 def _judge_codes(call: Call, actual: Tensor, _: Tensor) -> str | None:
     """Each must be the nearest, under the scale that came with it."""
-    values, scales = call.arguments[0], call.arguments[-1]
-    one, other = (_codes_of(values, scales * (1 + s)).float() for s in (_SLACK, -_SLACK))
+    values, scales = _gated(call.arguments[0], _gate_of(call)), call.arguments[-1]
+    one, other = (_codes_of(values, scales * (1 + s * _slack_of(call))).float() for s in (1, -1))
     got = actual.float()
     wrong = int((~((got == one) | (got == other) | (got.isnan() & values.isnan()))).sum())
     return f"{wrong} of {got.numel()} codes are not the nearest" if wrong else None
@@ -57,7 +71,7 @@ def _judge_codes(call: Call, actual: Tensor, _: Tensor) -> str | None:
 
 def _judge_scales(call: Call, actual: Tensor, expected: Tensor) -> str | None:
     """Unlike a tolerance, it holds a small scale as tightly as a large one."""
-    wrong = int((~actual.isclose(expected, _SLACK, 0, equal_nan=True)).sum())
+    wrong = int((~actual.isclose(expected, _slack_of(call), 0, equal_nan=True)).sum())
     return f"{wrong} of {actual.numel()} scales differ from the reference" if wrong else None
 
 
@@ -90,8 +104,13 @@ def _scaled_samples(make: Make) -> Iterator[dict[str, Any]]:
     yield {"input": make(3, 7), "scale": make(1).float().abs() / 256}  # Some saturate.
 
 
-def _infer_grouped(x: Tensor, group_size: int, eps: float, *_: Any) -> tuple[Result, Result]:
+def _infer_grouped(
+    x: Tensor, group_size: int, eps: float, use_ue8m0: bool, gate: Any, *_: Any
+) -> tuple[Result, Result]:
     _require_input("x", x)
+    if gate is not None:
+        require_dtype("gate", gate, x.dtype)
+        require_shape("gate", gate, *x.shape)
     if group_size < 1 or x.shape[-1] % group_size:
         raise ArgumentValueError(
             f"`group_size` must divide {x.shape[-1]}, as {group_size} does not"
@@ -101,7 +120,10 @@ def _infer_grouped(x: Tensor, group_size: int, eps: float, *_: Any) -> tuple[Res
     return Result(x.shape, E4M3), Result((*x.shape[:-1], x.shape[-1] // group_size), torch.float32)
 
 
-def _grouped(x: Tensor, size: int, eps: float, use_ue8m0: bool, *_: Any) -> tuple[Tensor, Tensor]:
+def _grouped(
+    x: Tensor, size: int, eps: float, use_ue8m0: bool, gate: Any, *_: Any
+) -> tuple[Tensor, Tensor]:
+    x = _gated(x, gate)
     scales = _scales_of(x.unflatten(-1, (x.shape[-1] // size, size)), eps)
     if use_ue8m0:
         scales = ((scales.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
@@ -112,6 +134,7 @@ def _grouped_samples(make: Make) -> Iterator[dict[str, Any]]:
     yield {"x": make(5, 384), "group_size": 128}
     yield {"x": make(2, 3, 64), "group_size": 32, "use_ue8m0": True}
     yield {"x": make(4, 21), "group_size": 7, "eps": 2.0}
+    yield {"x": make(3, 256), "group_size": 128, "gate": make(3, 256)}
 
 
 _OUTPUTS = (output(judge=_judge_codes), output("out_scale", judge=_judge_scales))
@@ -142,6 +165,7 @@ DECLARATIONS = (
             Parameter("group_size", Kind.INTEGER),
             Parameter("eps", Kind.SETTING, _EPS),
             Parameter("use_ue8m0", Kind.FLAG, False, keyword_only=True),
+            Parameter("gate", default=None, keyword_only=True),
             *_OUTPUTS,
         ),
         infer=_infer_grouped,
@@ -150,7 +174,7 @@ DECLARATIONS = (
         dtypes=FLOATS,
         details=(
             "A scale is the group's largest finite size, or `eps`, over 448. `use_ue8m0` rounds it "
-            "up to a power of two."
+            "up to a power of two. With `gate`, the values are `x * silu(gate)`, in fp32."
         ),
         accuracy=Accuracy.POINTWISE,
         sizes=row_sizes,

@@ -125,15 +125,26 @@ def multiplies_in_fp8(weight: QuantizedWeight) -> bool:
     return is_plain and depth > 0 and depth % min(weight.group_size, depth) == 0
 
 
-def _in_fp8(input: Tensor, weight: QuantizedWeight, out: Any, **controls: Any) -> Tensor:
+def product_in_fp8(
+    input: Tensor,
+    weight: QuantizedWeight,
+    bias: Any,
+    out: Any,
+    gate: Tensor | None,
+    **controls: Any,
+) -> Tensor:
+    """With `gate`, the input is `input * silu(gate)`, which is never stored."""
+    if bias is not None:
+        require_shape("bias", bias, weight.shape[0])
     if not multiplies_in_fp8(weight):
         raise ArgumentValueError(f"`quantize_input` needs an fp8 weight of whole groups: {weight}")
     if torch.is_grad_enabled() and input.requires_grad:
         raise UnsupportedError("a product with `quantize_input` has no gradient")
     block = weight.block_rows, min(weight.group_size, weight.shape[-1])
-    codes, scales = ops.per_token_group_quant_fp8(input, block[1])
+    codes, scales = ops.per_token_group_quant_fp8(input, block[1], gate=gate)
     factors = codes, weight.codes, scales, weight.scales.float()
-    return ops.w8a8_block_scaled_mm(*factors, block, out=out, output_dtype=input.dtype, **controls)
+    out = ops.w8a8_block_scaled_mm(*factors, block, out=out, output_dtype=input.dtype, **controls)
+    return out if bias is None else ops.add(out, bias, out=out)
 
 
 def quantized_linear(
@@ -154,10 +165,7 @@ def quantized_linear(
             f"`weight` must be a QuantizedWeight, not {type(weight).__name__}; see `ops.quantize`"
         )
     if quantize_input:
-        if bias is not None:
-            require_shape("bias", bias, weight.shape[0])
-        product = _in_fp8(input, weight, out, **controls)
-        return product if bias is None else ops.add(product, bias, out=product)
+        return product_in_fp8(input, weight, bias, out, None, **controls)
     return ops.dequantized_linear(
         input,
         *weight.tensors,

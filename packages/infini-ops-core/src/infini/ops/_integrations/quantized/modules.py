@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,11 +12,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 import infini.ops as ops
-from infini.ops._catalog.quantized.weight import TENSORS, QuantizedWeight
+from infini.ops._catalog.quantized.weight import TENSORS, QuantizedWeight, product_in_fp8
 from infini.ops._errors import UnsupportedError
-from infini.ops._integrations.swaps import Swap
+from infini.ops._integrations.swaps import Swap, is_watched
 
 _MANY_ROWS = 256  # Fewer wait for the weights, and not for the tensor cores.
+_PARTS_OF_WEIGHT = operator.itemgetter(*(f"weight_{part}" for part in TENSORS))
 
 
 class Quantized(nn.Module):
@@ -99,6 +101,7 @@ class _Dequantized(Tensor):
 
 class QuantizedLinear(Quantized, nn.Linear):
     is_placed = False  # Beside its siblings.
+    latest_move = object()  # Of any linear. It spares each `generate` a walk through its model.
     quantizes_inputs = False
 
     @classmethod
@@ -112,29 +115,42 @@ class QuantizedLinear(Quantized, nn.Linear):
         return weight
 
     def forward(self, input: Tensor) -> Tensor:
-        tensors: list[Any] = [self._buffers[f"weight_{part}"] for part in TENSORS]
         bias: Any = self.bias
         if bias is not None and bias.dtype is not input.dtype:  # As under autocast.
             bias = bias.to(input.dtype)
-        is_many = self.quantizes_inputs and input.numel() >= _MANY_ROWS * self.in_features
-        if is_many and not torch.is_grad_enabled():
+        if self._quantizes(input):
             return ops.quantized_linear(input, self.quantized(), bias, quantize_input=True)
-        tensors.append(bias)
+        tensors = *_PARTS_OF_WEIGHT(self._buffers), bias
         return ops.dequantized_linear(input, *tensors, **self.layouts["weight"])
+
+    def _quantizes(self, input: Tensor) -> bool:
+        is_many = self.quantizes_inputs and input.numel() >= _MANY_ROWS * self.in_features
+        return is_many and not torch.is_grad_enabled()
+
+    def of_swiglu(self, input: Tensor, gate: Tensor) -> Tensor | None:
+        """Its result for `input * silu(gate)`, if one kernel can make and quantise that."""
+        if not self._quantizes(input) or is_watched(self) or "forward" in vars(self):
+            return None
+        return product_in_fp8(input, self.quantized(), self.bias, None, gate)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, format={self.layouts['weight']['format']}"
 
+    def _displace(self) -> None:
+        self.is_placed, QuantizedLinear.latest_move = False, object()
+
     def _apply(self, *args: Any, **keywords: Any) -> Any:
-        self.is_placed = False
+        self._displace()
         return super()._apply(*args, **keywords)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"is_placed": False})  # type: ignore[no-untyped-call]
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._displace()
 
     def _load_from_state_dict(self, *args: Any, **keywords: Any) -> None:
         if (order := self._buffers["weight_order"]) is not None:  # Siblings may share it.
-            self._buffers["weight_order"], self.is_placed = order.clone(), False
+            self._buffers["weight_order"] = order.clone()
+            self._displace()
         super()._load_from_state_dict(*args, **keywords)
 
 

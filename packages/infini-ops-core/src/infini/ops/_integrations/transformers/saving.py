@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from infini.ops._catalog.quantized.checkpoints.layouts import OURS, as_saved
-from infini.ops._integrations.quantized.modules import Quantized
+from infini.ops._integrations.quantized.modules import Quantized, QuantizedLinear
 from infini.ops._integrations.quantized.siblings import place_siblings
 from infini.ops._integrations.swaps import Swap
 
@@ -18,6 +18,7 @@ class _Saving(Swap):
     """The config is marked only meanwhile, since other models may share it."""
 
     method = "save_pretrained"
+    _placed_after: object = None
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         model = self.module
@@ -40,7 +41,9 @@ class _Saving(Swap):
 
     def prepare(self) -> None:
         """For decoding."""
-        place_siblings(self.module)
+        if (move := QuantizedLinear.latest_move) is not self._placed_after:
+            place_siblings(self.module)
+            self._placed_after = move
 
 
 def adopt(model: nn.Module) -> None:
