@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib.metadata
 
 from infini.ops.plugin import Backend, Implementation, Library, hookimpl
 from infini_ops_nvidia import _attention, _sampling
 from infini_ops_nvidia._system import LIBRARY_PATH, CudaRuntime, is_supported, why_unavailable
+
+# Their kernels walk a prompt a token at a time, so only a measurement picks them.
+_FOR_FEW_TOKENS = ("gated_delta_rule", "causal_conv1d", "rms_norm_gated")
 
 
 @hookimpl
@@ -25,5 +29,8 @@ def infini_ops_backend() -> Backend:
 @hookimpl
 def infini_ops_implementations() -> list[Implementation]:
     library = Library(str(LIBRARY_PATH))
-    compiled = library.implementations("cuda", "cublaslt")
+    compiled = [
+        dataclasses.replace(each, unmeasured=False) if each.operator in _FOR_FEW_TOKENS else each
+        for each in library.implementations("cuda", "cublaslt")
+    ]
     return [*map(_sampling.with_conversions, compiled), *_attention.IMPLEMENTATIONS]

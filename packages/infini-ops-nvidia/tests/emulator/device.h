@@ -158,6 +158,7 @@ inline int __clz(uint32_t word) { return word ? __builtin_clz(word) : 32; }
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fdividef(float a, float b) { return a / b; }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 #define __expf expf
 #define logf(x) (emulator::Trace("log"), logf(x))
 #define __float_as_uint emulator::BitsAs<uint32_t, float>
