@@ -36,40 +36,49 @@ __global__ void __launch_bounds__(kThreads)
     a.weight.Prefetch(channel, 0), a.bias.Prefetch(channel);
     if (!a.sequences.indices.data) a.state.Prefetch(number, channel, 0);
   }
+  const int batch = a.sequences.BatchOf(number);
+  const Strided<1> x = a.x.Along<1>(batch, 0, channel),
+                   out = a.out.Along<1>(batch, 0, channel),
+                   weights = a.weight.Along<1>(channel, 0);
   FollowPreviousKernel();
   if (channel >= a.channels) return;
 
   const RecurrentSequence sequence = a.sequences.At(number);
-  const auto kept = [&](int i) -> T& {
-    return a.state.At<T>(sequence.slot, channel, i - a.first_kept);
+  const Strided<1> state =
+      a.state.Along<2>(sequence.slot, channel, -a.first_kept);
+  using Bits = Word<sizeof(T)>;
+  const auto input = [&](int token) -> uint32_t {
+    return token < sequence.end ? x.At<Bits>(token) : 0;
   };
-  T window[kWindow];
-  uint32_t taps[kWindow];
+  uint32_t window[kWindow] = {}, taps[kWindow] = {},
+           next = input(sequence.first);
   const uint32_t bias = a.bias.Bits(channel);
 #pragma unroll
   for (int i = 0; i < kWindow; ++i) {
-    window[i] = sequence.is_read && i >= a.first_kept ? kept(i) : T(0);
-    taps[i] = i >= a.first_tap ? a.weight.Bits(channel, i - a.first_tap) : 0;
+    if (sequence.is_read && i >= a.first_kept) window[i] = state.At<Bits>(i);
+    if (i >= a.first_tap) taps[i] = weights.Bits(i - a.first_tap);
   }
 #pragma unroll 1
   for (int token = sequence.first_written; token < sequence.end_written;
        ++token) {
     float sum = 0;
     if (sequence.Has(token)) {
-      const T newest = a.x.At<T>(sequence.batch, token, channel);
 #pragma unroll
       for (int i = 0; i < kWindow; ++i) {
-        window[i] = i + 1 < kWindow ? window[i + 1] : newest;
-        if (i >= a.first_tap) sum += float(window[i]) * a.weight.Value(taps[i]);
+        window[i] = i + 1 < kWindow ? window[i + 1] : next;
+        const T value = Pack<T, 1>{Bits(window[i])}.Get(0);
+        if (i >= a.first_tap) sum += float(value) * a.weight.Value(taps[i]);
       }
+      next = input(token + 1);
       sum += a.bias.Value(bias);
       if (a.activates) sum = TimesSigmoid<T>(sum, sum);
     }
-    a.out.At<T>(sequence.batch, token, channel) = T(sum);
+    out.At<T>(token) = T(sum);
   }
 #pragma unroll
   for (int i = 0; i < kWindow; ++i) {
-    if (sequence.first < sequence.end && i >= a.first_kept) kept(i) = window[i];
+    if (sequence.first < sequence.end && i >= a.first_kept)
+      state.At<Bits>(i) = window[i];
   }
 }
 

@@ -13,7 +13,7 @@ struct RecurrentRoles {
 
 // Padding, and what points outside, has no tokens.
 struct RecurrentSequence {
-  int batch, first, end, slot;
+  int first, end, slot;
   bool is_read;  // Its state.
   // It writes zeros for tokens beside its own that no sequence has.
   int first_written, end_written;
@@ -36,9 +36,9 @@ struct RecurrentSequences {
                                                        : size(at.out, 0),
                   states = has_state ? size(at.state, 0) : count;
     if (count * blocks == 0 || states == 0) Decline("takes no empty input");
-    if (count * blocks > INT32_MAX || size(at.out, 1) > INT32_MAX ||
-        states > INT32_MAX)
-      Decline("a size is past 2^31");
+    if (count * blocks > 1 << 30 || size(at.out, 1) > 1 << 30 ||
+        states > 1 << 30)
+      Decline("a size is past 2^30");
     return {Indices::Of(values[at.offsets]),
             Indices::Of(values[at.indices]),
             Indices::Of(values[at.has_initial_state]),
@@ -53,9 +53,11 @@ struct RecurrentSequences {
     flags.data = DataOrNull(values[at.has_initial_state]);
   }
 
+  __device__ int BatchOf(int number) const { return offsets.data ? 0 : number; }
+
   __device__ RecurrentSequence At(int number) const {
     if (!offsets.data && !indices.data && !flags.data)
-      return {number, 0, tokens, number, true, 0, tokens};
+      return {0, tokens, number, true, 0, tokens};
     const int64_t first = offsets.data ? offsets[number] : 0,
                   end = offsets.data ? offsets[number + 1] : tokens,
                   slot = indices.data ? indices[number] : number;
@@ -65,8 +67,7 @@ struct RecurrentSequences {
     const auto within = [&](int64_t token) {
       return token < 0 ? 0 : token > tokens ? tokens : int(token);
     };
-    return {offsets.data ? 0 : number,
-            within(first),
+    return {within(first),
             within(is_real ? end : first),
             is_real ? int(slot) : 0,
             is_real && is_kept,

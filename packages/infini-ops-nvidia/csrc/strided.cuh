@@ -33,6 +33,18 @@ struct Strided {
     return *reinterpret_cast<T*>(address);
   }
 
+  template <typename T>
+  __device__ T& Beside(int index, int64_t bytes) const {
+    return *reinterpret_cast<T*>(&At<char>(index) + bytes);
+  }
+
+  // The line from that element on. The compiler may not put the work of finding
+  // it off, or repeat it.
+  template <int kDim, typename... Index>
+  __device__ Strided<1> Along(Index... indices) const {
+    return {data + Settled(&At<char>(indices...) - data), {steps[kDim]}, type};
+  }
+
   // For one of any float type. `Value` is apart, so that no load waits for the
   // one before it.
   template <typename... Index>

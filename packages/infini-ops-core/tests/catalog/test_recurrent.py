@@ -11,6 +11,7 @@ from torch.nn import functional
 import infini.ops as ops
 from support import FLOATS, Target, pinned
 from support.layouts import aligned_layout, random_layout
+from support.variants import each_variant
 
 RULE, CONV, NORM = "gated_delta_rule", "causal_conv1d", "rms_norm_gated"
 BOTH = pytest.mark.parametrize("name", [RULE, CONV])
@@ -146,6 +147,23 @@ def test_long_sequences_end_anywhere_in_a_chunk(target, name, dtype, lengths):
     for key in given.keys() & BY_TOKEN:
         given[key][0, :66] = given[key][0, -4:] = math.nan
     assert_as_looped(target, name, given | {"out": torch.full_like(given["v"], math.nan)})
+
+
+@pytest.mark.parametrize("name", [RULE])
+@pytest.mark.parametrize("lengths", [[1, 0, 3, 1], [300, 33]])
+@pytest.mark.parametrize(("depth", "width"), [(128, 128), (40, 136)])
+@SLOW
+def test_each_variant(target, name, lengths, depth, width):
+    if target.maker in ("torch", "cpu"):
+        pytest.skip("it has none")
+    given = problem(target, name, 1, sum(lengths), len(lengths), torch.bfloat16, depth, width)
+    given |= placed(target, cu_seqlens=[*itertools.accumulate(lengths, initial=0)])
+    given |= {"A_log": target.randn(4) - 4, "dt_bias": target.randn(4)}
+    (out, state), before = looped(name, given), given["state"].clone()
+    for actual in each_variant(name, target.slot(name), given):
+        assert_near(actual, out)
+        assert_near(given["state"], state)
+        given["state"].copy_(before)
 
 
 @BOTH

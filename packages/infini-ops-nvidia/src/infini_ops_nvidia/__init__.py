@@ -9,8 +9,8 @@ from infini.ops.plugin import Backend, Implementation, Library, hookimpl
 from infini_ops_nvidia import _attention, _sampling
 from infini_ops_nvidia._system import LIBRARY_PATH, CudaRuntime, is_supported, why_unavailable
 
-# Their kernels walk a prompt a token at a time, so only a measurement picks them.
-_FOR_FEW_TOKENS = ("gated_delta_rule", "causal_conv1d", "rms_norm_gated")
+# Their kernels are slow on a prompt, so only a measurement picks them.
+_FOR_FEW_TOKENS = ("causal_conv1d", "rms_norm_gated")
 
 
 @hookimpl
