@@ -2,6 +2,7 @@
 
 #include "attention_schedule.cuh"
 #include "instructions.cuh"
+#include "parameters.cuh"
 
 namespace infini_ops {
 namespace {
@@ -16,7 +17,7 @@ struct JoinArguments {
 
 // A warp to some columns of a row. The order is fixed, and so is the result.
 template <typename T, int kInFlight>
-__global__ void __launch_bounds__(kJoinWarps* kWarpSize)
+__global__ void __launch_bounds__(kJoinWarps* kWarpSize, 1)
     JoinKernel(const __grid_constant__ JoinArguments a) {
   const AttentionProblem& p = a.problem;
   const Schedule& s = a.schedule;
@@ -26,6 +27,7 @@ __global__ void __launch_bounds__(kJoinWarps* kWarpSize)
             index = p.kv_heads.Divide(head),
             team = s.is_fixed ? index * s.cuts : index;
   Seam seam{{index, 0, 0, p.queries * p.group}, team + s.cuts - 1};
+  Touch(a);
   WaitForPreviousKernel();
   if (!s.is_fixed) seam = s.seams[team];
 #pragma unroll 1
@@ -39,20 +41,23 @@ __global__ void __launch_bounds__(kJoinWarps* kWarpSize)
     if (column >= p.width) continue;
     Mass total{kLowest, 0};
     float4 sum{};
+    // Only the first team has begun the tile, and so has it in its second room.
+    const uint32_t room = p.kv_heads * s.tile_rows;
+    uint32_t place = s.Stash(p.kv_heads, team, false, kv_head) + row,
+             begins = 1;
 #pragma unroll 1
-    for (int first = team; first <= seam.last_team; first += kInFlight) {
+    for (int left = seam.last_team - team; left >= 0;
+         left -= kInFlight, place += 2 * kInFlight * room, begins = 0) {
       Mass masses[kInFlight];
       float4 sums[kInFlight];
       float peak = total.peak;
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        const bool exists = first + i <= seam.last_team;
-        const int64_t place =
-            s.Stash(p.kv_heads, first + i, first + i == team, kv_head) + row;
-        masses[i] = exists ? s.masses[place] : Mass{kLowest, 0};
-        sums[i] = exists ? *reinterpret_cast<const float4*>(
-                               s.sums + place * p.width + column)
-                         : float4{};
+        const uint32_t own = place + (i == 0 ? begins : 2 * i) * room;
+        const Mass* mass = s.masses + Settled(own);
+        const float* part = s.sums + Settled(own * p.width + column);
+        masses[i] = i <= left ? *mass : Mass{kLowest, 0};
+        sums[i] = i <= left ? *reinterpret_cast<const float4*>(part) : float4{};
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) peak = fmaxf(peak, masses[i].peak);

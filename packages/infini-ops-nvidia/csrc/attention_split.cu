@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "attention_schedule.cuh"
+#include "parameters.cuh"
 #include "row_copy.cuh"
 
 namespace infini_ops {
@@ -289,6 +290,7 @@ __global__ void __launch_bounds__(H::kWarps* kWarpSize, H::kDepth > 128 ? 1 : 3)
     SplitKernel(const __grid_constant__ SplitArguments a) {
   extern __shared__ __align__(128) char memory[];
   auto* results = reinterpret_cast<typename H::Result*>(memory);
+  Touch(a);
   WaitForPreviousKernel();
   if (a.schedule.leaves_room) LetNextKernelStart();
   Worklist list(a.problem, a.schedule, kIsFixed || a.schedule.is_fixed);

@@ -6,6 +6,7 @@
 #include "instructions.cuh"
 #include "kernel.h"
 #include "pack.cuh"
+#include "parameters.cuh"
 #include "row_team.cuh"
 #include "walk.h"
 
@@ -22,11 +23,15 @@ struct HeadSteps {
   char* data;
   int64_t steps[3];
 
+  // The work stays before the wait.
   template <typename T>
-  __device__ Pack<T, kCount>* At(int64_t batch, int64_t token,
-                                 int64_t head) const {
-    return reinterpret_cast<Pack<T, kCount>*>(
-        data + batch * steps[0] + token * steps[1] + head * steps[2]);
+  __device__ Pack<T, kCount>* Find(int64_t batch, int64_t token, int64_t head,
+                                   int pack) const {
+    using Values = Pack<T, kCount>;
+    const char* first =
+        data + batch * steps[0] + token * steps[1] + head * steps[2];
+    return reinterpret_cast<Values*>(
+        Settled(reinterpret_cast<int64_t>(first) + pack * sizeof(Values)));
   }
 };
 
@@ -69,50 +74,64 @@ __global__ void __launch_bounds__(kThreads)
 
   if (is_normed && exists && pack == 0)
     PrefetchToL2(operand.weight.data, a.packs * sizeof(Values));
+  const auto find = [&](const HeadSteps& tensor, int head) {
+    return tensor.Find<T>(batch, token, head, pack);
+  };
+  const Values *in = find(operand.in, head), *cosines = find(a.cos, 0),
+               *sines = find(a.sin, 0),
+               *weights = operand.weight.Find<T>(0, 0, 0, pack);
+  Values *out = find(operand.out, head),
+         *cache = operand.cache.Find<T>(0, 0, head, pack);
+  const bool is_cached = exists && operand.cache.data;
+  const int64_t slot_offset = Settled(row * a.slots.step),
+                block_step = Settled(operand.cache.steps[0]),
+                slot_step = Settled(operand.cache.steps[1]);
+  Touch(a);
   FollowPreviousKernel();
-  Values own{}, other{}, own_weight{}, other_weight{}, cos{}, sin{};
-  uint64_t slot = ~uint64_t{0};
-  if (exists) {
-    own = operand.in.At<T>(batch, token, head)[pack];
-    if (is_normed) own_weight = operand.weight.At<T>(0, 0, 0)[pack];
-    if (operand.cache.data) slot = a.slots[row];
-  }
-  if (turns) {
-    other = operand.in.At<T>(batch, token, head)[partner];
-    if (is_normed) other_weight = operand.weight.At<T>(0, 0, 0)[partner];
-    cos = a.cos.At<T>(batch, token, 0)[pack];
-    sin = a.sin.At<T>(batch, token, 0)[pack];
-  }
-  float squares = 0;
+  Values own{}, other{}, cos{}, sin{};
+  if (exists) own = *in;
+  if (turns) other = in[partner - pack], cos = *cosines, sin = *sines;
+  Values own_weight{}, other_weight{};
+  if (is_normed && exists) own_weight = *weights;
+  if (is_normed && turns) other_weight = weights[partner - pack];
+  const uint64_t slot = is_cached ? a.slots.AtOffset(slot_offset) : -1;
+  float values[kCount], besides[kCount];
 #pragma unroll
   for (int i = 0; i < kCount; ++i)
-    squares += float(own.Get(i)) * float(own.Get(i));
-  squares = ReduceLanes(squares, blockDim.x, Sum{});
-  if (!exists) return;
-  const float scale = rsqrtf(squares / (a.packs * kCount) + a.eps);
-  const auto normed = [&](const Values& values, const Values& weights, int i) {
-    const float value = float(values.Get(i));
-    return is_normed ? value * scale * (float(weights.Get(i)) + a.weight_offset)
-                     : value;
-  };
-  Values result = own;
+    values[i] = float(own.Get(i)), besides[i] = float(other.Get(i));
+  if (a.operands[0].weight.data || a.operands[1].weight.data) {
+    float squares = 0;
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    float value = normed(own, own_weight, i);
-    if (turns) {
-      const float beside = a.is_interleaved ? normed(other, other_weight, i ^ 1)
-                                            : normed(other, other_weight, i);
-      const bool is_first = a.is_interleaved ? i % 2 == 0 : pack < half;
-      value = value * float(cos.Get(i)) +
-              (is_first ? -beside : beside) * float(sin.Get(i));
+    for (const float value : values) squares += value * value;
+    squares = ReduceLanes(squares, blockDim.x, Sum{});
+    const float scale = rsqrtf(__fdividef(squares, a.packs * kCount) + a.eps);
+#pragma unroll
+    for (int i = 0; is_normed && i < kCount; ++i) {
+      values[i] =
+          values[i] * scale * (float(own_weight.Get(i)) + a.weight_offset);
+      besides[i] =
+          besides[i] * scale * (float(other_weight.Get(i)) + a.weight_offset);
     }
-    if (which < 2) result.Set(i, T(value));
   }
-  if (which < 2) operand.out.At<T>(batch, token, head)[pack] = result;
+  if (!exists) return;
+  const float sign = pack < half ? -1 : 1;
+#pragma unroll
+  for (int i = 0; turns && i < kCount; ++i) {
+    const float beside = a.is_interleaved
+                             ? (i % 2 ? besides[i ^ 1] : -besides[i ^ 1])
+                             : sign * besides[i];
+    values[i] = values[i] * float(cos.Get(i)) + beside * float(sin.Get(i));
+  }
+  if (which < 2) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) own.Set(i, T(values[i]));
+    *out = own;
+  }
   if (slot < a.cache_slots) {
     const uint64_t block = a.block_size.Divide(slot);
-    operand.cache.At<T>(block, slot - block * a.block_size.value, head)[pack] =
-        result;
+    const int64_t offset =
+        block * block_step + (slot - block * a.block_size.value) * slot_step;
+    *reinterpret_cast<Values*>(reinterpret_cast<char*>(cache) + offset) = own;
   }
 }
 

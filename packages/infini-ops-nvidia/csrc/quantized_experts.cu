@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
   if (!exists) return;
   const char* input = a.input + a.routes_per_row.Divide(route) * a.input_step;
   const QuantizedStream<C, 8> stream(memory, w, {expert, input, 0, 1, 0, 1},
-                                     row_of);
+                                     row_of, [] {});
   const int own = threadIdx.x, output = tile * kWarpSize + own;
   if (threadIdx.y > 0 || own >= kWarpSize || output >= a.width) return;
   const auto product = [&](int column) {

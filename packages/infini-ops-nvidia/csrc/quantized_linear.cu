@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "indices.h"
+#include "parameters.cuh"
 #include "quantized_linear.cuh"
 #include "quantized_stream.cuh"
 
@@ -28,7 +29,6 @@ __global__ void __launch_bounds__(MaxWarps(kRows) * kWarpSize, 1)
   const int column = tile.first_column + threadIdx.x;
   if (column < w.width && threadIdx.y + tile.split + tile.first_row == 0)
     w.Prefetch(0, column, a.prefetched_bytes);
-  FollowPreviousKernel();
   const StreamShare share{0,
                           a.input + tile.first_row * a.input_step,
                           a.input_step,
@@ -36,7 +36,8 @@ __global__ void __launch_bounds__(MaxWarps(kRows) * kWarpSize, 1)
                           tile.split,
                           a.splits};
   const QuantizedStream<C, kRows> stream(
-      memory, w, share, [&](int index) { return tile.first_column + index; });
+      memory, w, share, [&](int index) { return tile.first_column + index; },
+      [&] { Touch(a), FollowPreviousKernel(); });
   if (column >= w.width) return;
 #pragma unroll 2
   for (int row = threadIdx.y; row < tile.rows; row += blockDim.y)
@@ -54,6 +55,7 @@ __global__ void __launch_bounds__(kSmallThreads)
   const int runs = (a.rows + kSmallRows - 1) / kSmallRows,
             first = blockIdx.x % runs * kSmallRows,
             column = blockIdx.x / runs * kSmallThreads + threadIdx.x;
+  Touch(a);
   WaitForPreviousKernel();
   if (column >= a.weight.width) return;
   float sums[kSmallRows] = {};
@@ -86,6 +88,7 @@ __global__ void __launch_bounds__(kSmallThreads)
             row = a.packs.Divide(index), first = 8 * a.packs.Remainder(index);
   const auto* input =
       reinterpret_cast<const uint16_t*>(a.input + row * a.input_step);
+  Touch(a);
   WaitForPreviousKernel();
   if (row >= a.rows) return;
   uint16_t values[8];

@@ -64,10 +64,11 @@ class QuantizedStream {
   }
 
   // `row_of(column)` is the weight's row for that column of the block. It is
-  // linear within a warp's, and past the weight's end for none.
-  template <typename RowOf>
+  // linear within a warp's, and past the weight's end for none. It calls `wait`
+  // before it reads anything.
+  template <typename RowOf, typename Wait>
   __device__ QuantizedStream(char* memory, const QuantizedMatrix& w,
-                             const StreamShare& share, RowOf row_of)
+                             const StreamShare& share, RowOf row_of, Wait wait)
       : partial_(reinterpret_cast<float*>(memory)), rows_(share.rows) {
     const int lane = threadIdx.x % kWarpSize, g = lane / 4, t = lane % 4,
               warp = threadIdx.x / kWarpSize, warps = blockDim.x / kWarpSize;
@@ -135,6 +136,7 @@ class QuantizedStream {
     const int end = Kept(w.depth +
                          threadIdx.y * kPieceTerms),  // All step together.
         last = (kStages - 1) * stage_bytes;
+    wait();
     reader.Load(w, first);
 #pragma unroll 1
     for (int i = 0; i < kStages - 1; ++i)

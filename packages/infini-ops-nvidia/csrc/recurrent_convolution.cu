@@ -3,6 +3,7 @@
 
 #include "formulas.cuh"
 #include "pack.cuh"
+#include "parameters.cuh"
 #include "recurrent_sequences.cuh"
 #include "small_divisor.h"
 #include "strided.cuh"
@@ -40,6 +41,7 @@ __global__ void __launch_bounds__(kThreads)
   const Strided<1> x = a.x.Along<1>(batch, 0, channel),
                    out = a.out.Along<1>(batch, 0, channel),
                    weights = a.weight.Along<1>(channel, 0);
+  Touch(a);
   FollowPreviousKernel();
   if (channel >= a.channels) return;
 

@@ -5,6 +5,7 @@
 // correction, so a token takes one sum over the block.
 
 #include "pack.cuh"
+#include "parameters.cuh"
 #include "recurrent_delta_rule.cuh"
 #include "row_team.cuh"
 
@@ -92,6 +93,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 2)
                    logs = a.g.Along<1>(block.batch, 0, head),
                    shares = a.beta.Along<1>(block.batch, 0, head),
                    states = a.state.Along<0>(0, head, first_row, column);
+  Touch(a);
   FollowPreviousKernel();
 
   const RecurrentSequence sequence = a.sequences.At(block.number);

@@ -1,6 +1,8 @@
-// `rms_norm_gated` for a decoding step's few short rows, with a warp to each.
+// `rms_norm_gated` for a decoding step's few short rows, with a thread to each
+// element.
 
 #include "pack.cuh"
+#include "parameters.cuh"
 #include "row_team.cuh"
 #include "strided.cuh"
 #include "walk.h"
@@ -9,8 +11,6 @@ namespace infini_ops {
 namespace {
 
 using namespace op::rms_norm_gated;
-
-constexpr int kWarps = 4, kHeld = 4;
 
 struct GatedNormArguments {
   Line out, x, g;
@@ -21,53 +21,40 @@ struct GatedNormArguments {
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kWarps* kWarpSize)
+__global__ void __launch_bounds__(kMaxThreads)
     GatedNormKernel(const __grid_constant__ GatedNormArguments a) {
-  const uint64_t row = uint64_t{blockIdx.x} * kWarps + threadIdx.y;
-  const int width = row < a.rows.count ? a.width : 0;
+  const uint64_t row = uint64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  const int width = row < a.rows.count ? a.width : 0, first = threadIdx.x;
   Position at = a.rows.At(row);
 #pragma unroll
   for (int64_t& offset : at.offsets) offset = Settled(offset);
-  if (const int index = threadIdx.x * kHeld; index < width)
-    a.weight.Prefetch(index), a.bias.Prefetch(index);
+  if (first < width) a.weight.Prefetch(first), a.bias.Prefetch(first);
+  Touch(a);
   FollowPreviousKernel();
 
-  T values[kHeld] = {}, gates[kHeld];
-  uint32_t weights[kHeld], biases[kHeld];
-  const auto load = [&](int first) {
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      const int index = first + i * kWarpSize;
-      if (index >= width) continue;
-      values[i] = a.x.At<T>(at.offsets[1], index);
-      gates[i] = a.g.At<T>(at.offsets[2], index);
-      weights[i] = a.weight.Bits(index), biases[i] = a.bias.Bits(index);
-    }
+  T value(0), gate;
+  uint32_t weight, bias;
+  const auto load = [&](int i) {
+    if (i >= width) return;
+    value = a.x.At<T>(at.offsets[1], i), gate = a.g.At<T>(at.offsets[2], i);
+    weight = a.weight.Bits(i), bias = a.bias.Bits(i);
   };
-  load(threadIdx.x);
-  float sum = 0;
+  load(first);
+  float sum = float(value) * float(value);
 #pragma unroll 1
-  for (int i = threadIdx.x + kHeld * kWarpSize; i < width; i += kWarpSize) {
-    const float value = float(a.x.At<T>(at.offsets[1], i));
-    sum += value * value;
+  for (int i = first + blockDim.x; i < width; i += blockDim.x) {
+    const float later = float(a.x.At<T>(at.offsets[1], i));
+    sum += later * later;
   }
-#pragma unroll
-  for (const T value : values) sum += float(value) * float(value);
   const float scale =
-      rsqrtf(__fdividef(ReduceLanes(sum, kWarpSize, Sum{}), width) + a.eps);
+      rsqrtf(__fdividef(ReduceInBlock(sum, Sum{}), width) + a.eps);
 #pragma unroll 1
-  for (int first = threadIdx.x; first < width;
-       load(first += kHeld * kWarpSize)) {
-#pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      const int index = first + i * kWarpSize;
-      if (index >= width) continue;
-      const float weight = a.weight.data ? a.weight.Value(weights[i]) : 1,
-                  norm = float(values[i]) * scale * weight +
-                         a.bias.Value(biases[i]),
-                  gate = float(gates[i]);
-      a.out.At<T>(at.offsets[0], index) = T(norm * TimesSigmoid<T>(gate, gate));
-    }
+  for (int i = first; i < width; load(i += blockDim.x)) {
+    const float norm =
+        float(value) * scale * (a.weight.data ? a.weight.Value(weight) : 1) +
+        a.bias.Value(bias);
+    a.out.At<T>(at.offsets[0], i) =
+        T(norm * TimesSigmoid<T>(float(gate), float(gate)));
   }
 }
 
@@ -88,8 +75,9 @@ KernelPtr PrepareGatedNorm(const Request& request) {
   const void* symbol = VisitFloat(x.float_type(), [](auto element) {
     return Symbol(GatedNormKernel<decltype(element)>);
   });
-  const Launcher launcher(symbol, CeilDiv(planned.rows.count, kWarps),
-                          kWarpSize, kWarps, kStartsEarly);
+  const Launcher launcher =
+      RowTeam::Of(planned.width, kMaxThreads, 1)
+          .Launch(symbol, planned.rows.count, /*starts_early=*/true);
   return KernelOf([=](const InfiniOpsCall& call) {
     GatedNormArguments a = planned;
     a.out.data = DataOf(call.values[kOut]), a.x.data = DataOf(call.values[kX]);

@@ -25,6 +25,8 @@ class Layer:
         self.table = torch.arange(BLOCKS, dtype=torch.int32, device="cuda").repeat(rows, 1)
         self.order = torch.randperm(BLOCKS * BLOCK, dtype=torch.int32, device="cuda")[:, None]
         self.lengths = self.order[:rows, 0].clone()
+        self.inputs, self.state = self.randn(rows, WIDTH, 3), CUDA.randn(rows, HEADS, DEPTH, DEPTH)
+        self.codes = torch.randint(-9, 9, (WIDTH, WIDTH), dtype=torch.int8, device="cuda")
 
     @staticmethod
     def randn(*shape):
@@ -46,6 +48,14 @@ class Layer:
         paging = {"cache_seqlens": self.lengths, "block_table": self.table}
         x = call("flash_attn_with_kvcache", q[:, None], *self.caches, **paging).view(-1, WIDTH)
         x = call("cat", [x[:, WIDTH // 2 :], x[:, : WIDTH // 2]], 1)
+        x = call("causal_conv1d", x[:, None], x[0].view(-1, 1), None, self.inputs)
+        q = x.view(-1, 1, HEADS, DEPTH)
+        q, k = call("fused_rotary", q, q, x[..., :DEPTH], x[..., -DEPTH:])
+        gates = {"A_log": q[0, 0, :, 0], "use_qk_l2norm": True}
+        v = call("gated_delta_rule", q, k, k, q[..., 1], q[..., 2], self.state, **gates)
+        x = call("sigmoid", call("rms_norm_gated", v, q, v[0, 0, 0]).view(-1, WIDTH))
+        layout = {"format": "int8", "group_size": WIDTH}
+        x = call("dequantized_linear", x, self.codes, x[0].view(-1, 1), **layout)
         call("copy", call("copy", self.down).T, out=self.down)
         call("linear", x, self.down, out=self.x, config=self.product)
         call("fused_add_rms_norm", self.x, self.residual, self.norm, 1e-5)
@@ -71,5 +81,5 @@ def test_queued_calls_give_what_lone_ones_do(rows, product_slot, in_graph):
         torch.cuda._sleep(100_000_000)  # So that the launches queue up.
         run()
     assert lone.x.isfinite().all()
-    for name in ("x", "residual", "caches", "lengths"):
+    for name in ("x", "residual", "caches", "lengths", "inputs", "state"):
         assert torch.equal(getattr(queued, name), getattr(lone, name))

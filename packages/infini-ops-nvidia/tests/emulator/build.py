@@ -44,7 +44,8 @@ INSTRUCTIONS = {
     r"wgmma\.commit_group\..*": "self->products.Commit()",
     r"wgmma\.mma_async\.sync\.aligned\.m64n\d+k16\.f32\.(b?f16)\.\1": r"MultiplyAsync<\1>(@)",
     r"wgmma\.wait_group\..*": "self->products.Wait(@)",
-    r"((cp\.async\.bulk\.)?prefetch|createpolicy|griddepcontrol|nanosleep|setmaxnreg|(wgmma\.)?fence)\..*": "0",
+    r"((cp\.async\.bulk\.)?prefetch|(wgmma\.)?fence)\..*": "0",
+    r"(createpolicy|griddepcontrol|nanosleep|setmaxnreg)\..*": "0",
 }
 STRINGS = r'(?:"(?:[^"\\]|\\.)*"\s*)+'
 
