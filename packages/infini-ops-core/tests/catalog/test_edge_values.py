@@ -173,3 +173,21 @@ def test_the_rounding_to_tf32():
     values, wanted = torch.tensor(pairs).T.contiguous()
     rounded_to_tf32[(1,)](values, 8)
     torch.testing.assert_close(values, wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_cpu_without_narrow_products_multiplies_in_fp32(monkeypatch, dtype):
+    monkeypatch.setattr(_torch_probes, "has_amx", False)
+    monkeypatch.setattr(_torch_probes, "lacks_cpu_products", lambda _: True)
+    monkeypatch.setattr("infini.ops._catalog.matrix.in_torch._WIDENED_ELEMENTS", 1)
+    shapes = (2, 9, 40), (600, 40), (600,), (18, 600)
+    x, weight, bias, c = (torch.randint(-9, 9, shape).to(dtype) for shape in shapes)
+    product = x.double() @ weight.double().T
+    with torch.profiler.profile(record_shapes=True) as profile:
+        actual = ops.linear(x, weight, bias, config=pinned(8))
+    widths = [e.input_shapes[2][1] for e in profile.events() if e.name == "aten::addmm"]
+    assert widths == [256, 256, 88]
+    assert actual.equal((product + bias).to(dtype))
+    expected = 2 * product.flatten(0, 1) - c
+    ops.addmm(c, x.flatten(0, 1), weight.T, beta=-1, alpha=2, out=c, config=pinned(8))
+    assert c.equal(expected.to(dtype))

@@ -146,6 +146,13 @@ def cpu_precision() -> str:
 has_amx = bool(getattr(torch.cpu, "_is_amx_tile_supported", bool)())
 
 
+@functools.cache
+def lacks_cpu_products(dtype: torch.dtype) -> bool:
+    """Without oneDNN's, torch multiplies 16-bit matrices one dot product at a time."""
+    name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
+    return bool(name) and not getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported", bool)()
+
+
 class _DtypeCodes(dict[torch.dtype, tuple[int, int, int]]):
     """DLPack's type code, bit count and lanes."""
 

@@ -18,6 +18,7 @@ from infini.ops import _torch_probes
 from infini.ops.declare import Call, Run, Terms
 
 _AMX_DEPTH = 32
+_FEW_ROWS, _WIDENED_ELEMENTS = 16, 1 << 20
 _HAS_CPU_FP16 = torch.__version__ >= "2.3"
 
 
@@ -50,8 +51,27 @@ def _multiply(a: Tensor, b: Tensor, c: Tensor | None, alpha: Any, beta: Any, out
     (torch.baddbmm if batched else torch.addmm)(c, a, b, beta=beta, alpha=alpha, out=out)
 
 
-def _flatten_and_multiply(
+def _multiply_in_fp32(
     a: Tensor, b: Tensor, c: Tensor | None, alpha: Any, beta: Any, out: Tensor
+) -> None:
+    """Matrices. Some columns at a time, so that no copy of a large weight is held."""
+    wide, step = a.float(), max(_WIDENED_ELEMENTS // max(len(b), 1), 256)
+    for first in range(0, b.shape[1], step):
+        columns = slice(first, first + step)
+        part = wide.new_empty(out[:, columns].shape)
+        added = None if c is None else c.expand(out.shape)[:, columns].float()
+        _multiply(wide, b[:, columns].float(), added, alpha, beta, part)
+        out[:, columns] = part
+
+
+def _flatten_and_multiply(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None,
+    alpha: Any,
+    beta: Any,
+    out: Tensor,
+    multiply: Callable[..., None] = _multiply,
 ) -> None:
     is_bias = c is not None and c.dim() == 1 and b.dim() == 2
     if c is not None and not is_bias:
@@ -70,7 +90,7 @@ def _flatten_and_multiply(
     if c is not None and not is_bias:
         c = c.reshape(shape)
     target = out.view(-1).view(shape) if out.is_contiguous() else out.new_empty(shape)
-    _multiply(a.reshape(*shape[:-1], depth), b, c, alpha, beta, target)
+    multiply(a.reshape(*shape[:-1], depth), b, c, alpha, beta, target)
     if not out.is_contiguous():
         out.copy_(target.view(out.shape))
 
@@ -78,6 +98,11 @@ def _flatten_and_multiply(
 def _pad_and_multiply(terms_of: Callable[..., Terms], *arguments: Any) -> None:
     terms = terms_of(*arguments[:-1])
     _flatten_and_multiply(*padded(*terms.factors()), *terms[2:5], arguments[-1])
+
+
+def _widen_and_multiply(terms_of: Callable[..., Terms], *arguments: Any) -> None:
+    terms = terms_of(*arguments[:-1])
+    _flatten_and_multiply(*terms.factors(), *terms[2:5], arguments[-1], _multiply_in_fp32)
 
 
 def _linear_of_matrices(input: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
@@ -100,6 +125,10 @@ def direct(call: Call) -> Run | None:
         terms = terms_of(*call.arguments[:-1])
         if has_leaking_tail(terms.a, terms.shapes()[0][-1]):
             return functools.partial(_pad_and_multiply, terms_of)
+    if call._on_cpu and _torch_probes.lacks_cpu_products(out.dtype):
+        left, right = terms_of(*call.arguments[:-1]).shapes()
+        if len(right) == 2 and math.prod(left[:-1]) > _FEW_ROWS:
+            return functools.partial(_widen_and_multiply, terms_of)
     if call.operator == "linear" and dense:
         input, weight, _, _ = call.arguments
         if input.dim() == weight.dim() == 2:
