@@ -76,8 +76,9 @@ def test_the_later_options_compile(offline, name):
 
 
 def test_a_long_delta_rule_runs_on_the_tensor_cores(offline):
-    keys, values, gates = empty(1, 512, 2, 128), empty(1, 512, 4, 128), empty(1, 512, 4)
-    state, offsets = empty(2, 4, 128, 128, dtype=torch.float32), torch.tensor([0, 9, 512])
+    """With keys of 64, all factors have one shape, which `refuse_namesakes` is there for."""
+    keys, values, gates = empty(1, 512, 2, 64), empty(1, 512, 4, 128), empty(1, 512, 4)
+    state, offsets = empty(2, 4, 64, 128, dtype=torch.float32), torch.tensor([0, 9, 512])
     JIT.call("gated_delta_rule", keys, keys, values, gates, gates, state, cu_seqlens=offsets)
     assert [kernel.name for kernel in offline.compiled] == ["solve_chunks", "scan_chunks"]
     assert all("wgmma" in kernel.asm["ptx"] for kernel in offline.compiled)

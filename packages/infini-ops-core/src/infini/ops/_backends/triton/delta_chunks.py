@@ -45,9 +45,14 @@ def _terms(values: tl.tensor, like: tl.tensor, TERMS: tl.constexpr) -> tl.tuple:
 
 
 @jit
-def _product(a: tl.tuple, b: tl.tuple, total: tl.tensor) -> tl.tensor:
-    """Less the products of terms that are smaller than the last of either."""
-    for i in tl.static_range(len(a)):
+def _product(a: tl.tuple, b: tl.tuple, total: tl.tensor, TERMS: tl.constexpr) -> tl.tensor:
+    """Less the products of terms that are smaller than the last of either.
+
+    `TERMS` is the length of `a`. Triton 3.6 tells calls apart by their flattened tensors, and would
+    run the code of two terms by two for three by one.
+    """
+    tl.static_assert(len(a) == TERMS)
+    for i in tl.static_range(TERMS):
         for j in tl.static_range(len(b)):
             if i + j < len(a) or i + j < len(b):
                 total = _dot(a[i], b[j], total)
@@ -103,7 +108,7 @@ def _refined(inverse: tl.tensor, lower: tl.tuple, one: tl.tensor, like: tl.tenso
     inverse = widen(terms[0])
     if len(terms) > 1:
         inverse += widen(terms[1])
-    return _dot(terms[0], narrow(_product(lower, terms, one - inverse), like), inverse)
+    return _dot(terms[0], narrow(_product(lower, terms, one - inverse, len(lower)), like), inverse)
 
 
 @jit
@@ -255,18 +260,18 @@ def scan_chunks(
         vector = vectors + chunk * _VECTORS * _ROWS
         matrix = matrices + chunk * _MATRICES * _CELLS + step[:, None] * _ROWS + step[None, :]
         before, zeros = _terms(held, matrices, 2), tl.zeros_like(vs)
-        known = _product(before, _terms(tl.trans(ks), matrices, 2), zeros)
-        result = _product(before, _terms(tl.trans(qs), matrices, 2), zeros)
+        known = _product(before, _terms(tl.trans(ks), matrices, 2), zeros, 2)
+        result = _product(before, _terms(tl.trans(qs), matrices, 2), zeros, 2)
         errors = _terms(vs - known * tl.load(vector + step)[None, :], matrices, 3)
         inverse = _transposed(matrix, 0), _transposed(matrix, 1), _transposed(matrix, 2)
-        corrections = _product(errors, inverse, zeros)
+        corrections = _product(errors, inverse, zeros, 3)
         scores = _transposed(matrix, 3), _transposed(matrix, 4)
         result *= tl.load(vector + _ROWS + step)[None, :]
-        result = _product(_terms(corrections, matrices, 2), scores, result)
+        result = _product(_terms(corrections, matrices, 2), scores, result, 2)
         store(out + token[None, :] * out_strides[2], result, is_value)
         corrections *= tl.load(vector + 2 * _ROWS + step)[None, :]
         held *= tl.load(vector + 4 * _ROWS - 1)
-        held = _product(_terms(corrections, matrices, 3), _terms(ks, matrices, 2), held)
+        held = _product(_terms(corrections, matrices, 3), _terms(ks, matrices, 2), held, 3)
         chunk += heads
     tl.store(cells, held, (column < width) & (dim < tl.where(first < end, depth, 0)))
     start, stop = owned_tokens(number, first, cu_seqlens, places)
