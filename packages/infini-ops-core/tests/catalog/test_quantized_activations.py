@@ -160,7 +160,8 @@ def test_small_terms_survive_a_large_one(target, name, dtype, total):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_slot_8_gives_whole_blocks_to_torchs_kernel(device, monkeypatch):
+@pytest.mark.parametrize("tokens", [3, 4])
+def test_slot_8_gives_whole_blocks_to_torchs_kernel(device, tokens, monkeypatch):
     def on_the_host(a, b, scale_a, scale_b, out_dtype, out):
         assert (a.stride(), b.stride()) == ((512, 1), (1, 512))
         assert (scale_a.stride(), scale_b.stride()) == ((1, 12), (1, 4))
@@ -173,8 +174,8 @@ def test_slot_8_gives_whole_blocks_to_torchs_kernel(device, monkeypatch):
         pytest.skip("this torch has no such kernel for this GPU")
     kernel, calls = on_the_host if device == "cpu" else torch._scaled_mm, []
     monkeypatch.setattr(torch, "_scaled_mm", lambda *a, **k: calls.append(kernel(*a, **k)))
-    A, B = random_codes(E4M3, 3, 4, 512), random_codes(E4M3, 256, 512)
-    As, Bs = torch.rand(3, 4, 4), torch.rand(2, 4)
+    A, B = random_codes(E4M3, 3, tokens, 512), random_codes(E4M3, 256, 512)
+    As, Bs = torch.rand(3, tokens, 4), torch.rand(2, 4)
     given = (tensor.to(device) for tensor in (A, B, As, Bs))
     actual = ops.w8a8_block_scaled_mm(*given, output_dtype=torch.bfloat16, config=pinned(8))
     assert len(calls) == 1

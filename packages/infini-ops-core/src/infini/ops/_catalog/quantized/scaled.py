@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from infini.ops._catalog.common.requirements import require_dtype, require_shape
 from infini.ops._catalog.quantized import formats
@@ -87,7 +88,7 @@ def _direct_blocks(call: Call) -> Run | None:
     """Torch's kernel. Some releases read the scales wrongly unless a row has a multiple of 4."""
     A, B, _, Bs, block, out = call.arguments
     rows, (width, depth) = math.prod(A.shape[:-1]), B.shape
-    is_whole = rows % 4 == width % _TORCH_BLOCK == depth % (4 * _TORCH_BLOCK) == 0 and depth > 0
+    is_whole = width % _TORCH_BLOCK == depth % (4 * _TORCH_BLOCK) == 0 and depth > 0
     is_dense = all(t.is_contiguous() and t.data_ptr() % 16 == 0 for t in (A, B, Bs, out))
     is_usual = A.dtype is E4M3 and tuple(block) == (_TORCH_BLOCK, _TORCH_BLOCK)
     is_usual &= out.dtype is torch.bfloat16  # Its sums are too coarse for any other.
@@ -95,10 +96,15 @@ def _direct_blocks(call: Call) -> Run | None:
         return None
 
     def run(A: Tensor, B: Tensor, As: Tensor, Bs: Tensor, _: Any, out: Tensor) -> None:
-        by_group = As.reshape(rows, -1).T.clone(memory_format=torch.contiguous_format)
-        scales = by_group.T, Bs.view(len(Bs), -1).T
-        result = out.view(rows, width)
-        torch._scaled_mm(A.view(rows, depth), B.T, *scales, out_dtype=out.dtype, out=result)
+        A, As, out = A.view(rows, depth), As.reshape(rows, -1), out.view(rows, width)
+        result = out
+        if extra := -rows % 4:  # The kernel takes no other count of rows.
+            A = pad(A.view(torch.uint8), (0, 0, 0, extra)).view(E4M3)
+            As, result = pad(As, (0, 0, 0, extra)), out.new_empty(len(A), width)
+        scales = As.T.clone(memory_format=torch.contiguous_format).T, Bs.view(len(Bs), -1).T
+        torch._scaled_mm(A, B.T, *scales, out_dtype=out.dtype, out=result)
+        if extra:
+            out.copy_(result[:rows])
 
     return run
 
