@@ -1,0 +1,1 @@
+"""vLLM on our operators. `infini._ops_vllm` has the entry points."""

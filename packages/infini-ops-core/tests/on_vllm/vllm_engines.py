@@ -1,0 +1,91 @@
+"""Small models in an engine within the test's process, beside transformers."""
+
+import contextlib
+import copy
+import gc
+from unittest import mock
+
+import torch
+from vllm import LLM, SamplingParams
+from vllm.model_executor.models import registry
+from vllm.platforms import current_platform
+
+import infini.ops as ops
+
+DEVICE = current_platform.device_type
+# In fp32 a GPU would run none of its kernels for attention or experts.
+DTYPE = torch.bfloat16 if DEVICE == "cuda" else torch.float32
+_TOKENS = torch.randint(3, 200, (200,), generator=torch.Generator().manual_seed(0)).tolist()
+# The first is longer than a step. The last comes once a place is free, and begins as the first did.
+PROMPTS = [_TOKENS[:45], _TOKENS[50:51], _TOKENS[60:67], _TOKENS[:35] + _TOKENS[70:75]]
+SIZES = {"max_model_len": 128, "max_num_seqs": 3, "max_num_batched_tokens": 16}
+
+
+@contextlib.contextmanager
+def engine(folder, **options):
+    options = {
+        **SIZES,
+        "dtype": DTYPE,
+        "skip_tokenizer_init": True,
+        "kv_cache_memory_bytes": 1 << 22,
+        "logprobs_mode": "raw_logits",
+        "max_logprobs": -1,
+    } | options
+    with (
+        mock.patch.dict("os.environ", VLLM_ENABLE_V1_MULTIPROCESSING="0"),
+        # That process would spend 10 s on imports for each kind of model.
+        mock.patch.object(registry, "_run_in_subprocess", lambda work: work()),
+        mock.patch.object(gc, "collect"),
+    ):
+        llm = LLM(str(folder), **options)
+        try:
+            yield llm
+        finally:
+            llm.llm_engine.engine_core.shutdown()
+
+
+def generate(llm, prompts=PROMPTS, **sampling):
+    settings = SamplingParams(**{"temperature": 0, "max_tokens": 8, "detokenize": False} | sampling)
+    return llm.generate([{"prompt_token_ids": p} for p in prompts], settings, use_tqdm=False)
+
+
+def served(llm):
+    """Each prompt's tokens, all their logits, and the operators that ran outside graphs."""
+    before = ops.tuning.stats()
+    with ops.profile() as profile:
+        results = generate(llm, logprobs=-1)
+    assert ops.tuning.stats() == before, "start-up left a call untuned"
+    assert results[-1].num_cached_tokens == 32
+    steps = [step for result in results for step in result.outputs[0].logprobs]
+    logits = torch.tensor([[step[token].logprob for token in sorted(step)] for step in steps])
+    operators = {name.removeprefix("infini::") for name in profile.counts}
+    return [list(result.outputs[0].token_ids) for result in results], logits, operators
+
+
+@torch.no_grad()
+def logits_of(model, tokens, cache=lambda: None):
+    rows = [
+        model(torch.tensor([prompt + new[:-1]]), past_key_values=cache()).logits[0, -len(new) :]
+        for prompt, new in zip(PROMPTS, tokens, strict=True)
+    ]
+    return torch.cat(rows).float()
+
+
+def errors(logits, expected):
+    return (logits - expected).norm(dim=1) / expected.norm(dim=1)
+
+
+def assert_matches(model, tokens, logits):
+    """In fp32, transformers' greedy tokens. In bf16, within twice its own distance from fp32."""
+    expected = logits_of(model, tokens)
+    ours = errors(logits, expected)
+    if DTYPE is torch.float32:
+        assert ours.max() < 1e-4
+        assert expected.argmax(1).tolist() == [token for new in tokens for token in new]
+        return
+    theirs = errors(logits_of(copy.deepcopy(model).to(DTYPE), tokens), expected)
+    print(f"Errors: {ours.median():.4f} to {ours.max():.4f}; {theirs.median():.4f} to {theirs.max():.4f}")
+    assert ours.median() < 2 * theirs.median()
+    # Rounding changes a route now and then.
+    is_routed = any("experts" in name for name, _ in model.named_parameters())
+    assert ours.quantile(0.75 if is_routed else 1.0) < 2 * theirs.max()
