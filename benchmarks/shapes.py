@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -47,12 +49,29 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
 }
 
 
-def random_model(name: str, device: str) -> Any:
+def config_of(name: str) -> Any:
     kind, sizes, settings = SHAPES[name]
     tokens = {"pad_token_id": 0, "eos_token_id": 2}
-    config = transformers.AutoConfig.for_model(
+    return transformers.AutoConfig.for_model(
         kind, **dict(zip(_SIZES, sizes, strict=True)), **settings, **tokens
     )
+
+
+def random_model(name: str, device: str) -> Any:
+    config = config_of(name)
     torch.manual_seed(0)
     with torch.device(device):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def random_weights(folder: str, device: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """By transformers' names, one at a time, and the same in any process."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    with torch.device("meta"):
+        state = transformers.AutoModelForCausalLM.from_config(config).state_dict()
+    generator = torch.Generator(device)
+    for name, like in state.items():
+        weight = torch.ones(like.shape, dtype=torch.bfloat16, device=device)
+        if like.dim() > 1:
+            weight.normal_(0, 0.02, generator=generator.manual_seed(zlib.crc32(name.encode())))
+        yield name, weight

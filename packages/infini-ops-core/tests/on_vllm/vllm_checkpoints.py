@@ -18,12 +18,13 @@ FAMILIES = {
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 6},
     "deepseek_v2": _LATENT | {"q_lora_rank": None, "n_group": 1, "topk_group": 1},
     "deepseek_v3": _LATENT
-    | {"q_lora_rank": 64, "n_group": 4, "topk_group": 2, "rope_parameters": _YARN},
+    | {"q_lora_rank": 64, "n_group": 4, "topk_group": 2, "rope_parameters": _YARN}
+    | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
     "gemma2": {"sliding_window": 6, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 64},
     "gemma3_text": {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]},
     "phi3": {"head_dim": 32, "original_max_position_embeddings": 256},
     "gpt2": {"head_dim": 32, "num_key_value_heads": 4},
-    "bloom": {"head_dim": 32, "num_key_value_heads": 4},
+    "mpt": {"head_dim": 32, "num_key_value_heads": 4, "attn_config": {"alibi": True}},
 }
 
 

@@ -11,6 +11,7 @@ from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 
 import infini.ops as ops
+from infini.ops.tuning._manager import misses
 
 DEVICE = current_platform.device_type
 # In fp32 a GPU would run none of its kernels for attention or experts.
@@ -51,11 +52,12 @@ def generate(llm, prompts=PROMPTS, **sampling):
 
 def served(llm):
     """Each prompt's tokens, all their logits, and the operators that ran outside graphs."""
+    misses.clear()
     before = ops.tuning.stats()
     with ops.profile() as profile:
         results = generate(llm, logprobs=-1)
-    assert ops.tuning.stats() == before, "start-up left a call untuned"
-    assert results[-1].num_cached_tokens == 32
+    assert ops.tuning.stats() == before, [key[1:] for key in misses]
+    assert results[-1].num_cached_tokens == 32, results[-1].num_cached_tokens
     steps = [step for result in results for step in result.outputs[0].logprobs]
     logits = torch.tensor([[step[token].logprob for token in sorted(step)] for step in steps])
     operators = {name.removeprefix("infini::") for name in profile.counts}

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, MLAAttentionImpl
+from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, MLAAttentionImpl, MultipleOf
 
 import infini.ops as ops
 from infini.ops._integrations.vllm import releases
@@ -152,9 +152,10 @@ class Backend(AttentionBackend):
     def get_builder_cls() -> type:
         return Builder
 
-    @classmethod
-    def get_preferred_block_size(cls, default_block_size: int) -> int:
-        return ops.kv_cache_layout(device_type()).block_size
+    @staticmethod
+    def get_supported_kernel_block_sizes(*_: Any, **__: Any) -> list[Any]:
+        """A layer with a window gets the least."""
+        return [MultipleOf(ops.kv_cache_layout(device_type()).block_size)]
 
     @staticmethod
     def get_kv_cache_shape(*sizes: int, cache_dtype_str: str = "auto") -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -84,13 +85,16 @@ class Builder(AttentionMetadataBuilder):
     def _rehearsal(self, given: Any) -> Batch:
         """Every kind of call that has this many tokens, on the empty first block."""
         tokens, table = given.num_actual_tokens, given.block_table_tensor
-        capacity = self.vllm_config.model_config.max_model_len
-        decodes, prompts = None, []
+        model, decodes, prompts = self.vllm_config.model_config, None, []
+        kinds = [(tokens, False)]
+        if model.use_mla:  # A context adds calls, whose results' alignment goes by the tokens.
+            kinds += [(size, True) for size in (tokens, tokens - 1, tokens - tokens % 4) if size]
         if tokens < 2 * len(table):
             decodes = Decodes(torch.ones_like(given.seq_lens), table)
-        for count in powers_of_two(min(len(table), _MOST_PROMPTS)):
-            longest = min(tokens // count, capacity)
+        counts = powers_of_two(min(len(table), _MOST_PROMPTS))
+        for (size, has_context), count in itertools.product(dict.fromkeys(kinds), counts):
+            longest = min(size // count, model.max_model_len)
             offsets = torch.arange(count + 1, dtype=torch.int32, device=self.device) * longest
-            sizes = slice(tokens), offsets, offsets.diff(), table[:count], longest, longest
-            prompts += [Prompts(*sizes, has_context) for has_context in (False, True)]
+            sequences = offsets, offsets.diff(), table[:count]
+            prompts.append(Prompts(slice(size), *sequences, longest, longest, has_context))
         return Batch(given.slot_mapping, decodes, prompts)

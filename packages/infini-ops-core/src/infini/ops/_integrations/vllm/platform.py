@@ -81,8 +81,7 @@ class InfiniPlatform(_OurLayers, Platform):
 
     @classmethod
     def set_device(cls, device: torch.device) -> None:
-        if device.index:
-            devices.module().set_device(device)
+        devices.module().set_device(device)
 
     @classmethod
     def manual_seed_all(cls, seed: int) -> None:

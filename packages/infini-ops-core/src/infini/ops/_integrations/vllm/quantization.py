@@ -46,6 +46,11 @@ def require_ours(name: str) -> None:
         raise unsupported(f"The quantisation `{name}`")
 
 
+def _method_of(config: Mapping[str, Any]) -> str:
+    """vLLM renames some."""
+    return str(config.get("quant_method", "")).lower().removesuffix("_fp4").removeprefix("gpt_oss_")
+
+
 class CheckpointConfig(QuantizationConfig):
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__()
@@ -53,13 +58,12 @@ class CheckpointConfig(QuantizationConfig):
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> CheckpointConfig:
-        return CheckpointConfig(config)
+        return CheckpointConfig({**config, "quant_method": _method_of(config)})
 
     @classmethod
     def override_quantization_method(cls, hf_quant_cfg: Any, *_: Any, **__: Any) -> str | None:
-        method = str(hf_quant_cfg.get("quant_method")).lower()
-        method = method.removesuffix("_fp4").removeprefix("gpt_oss_")
-        return CHECKPOINTS if cls is CheckpointConfig and method in LAYOUTS else None
+        is_ours = cls is CheckpointConfig and _method_of(hf_quant_cfg) in LAYOUTS
+        return CHECKPOINTS if is_ours else None
 
     def get_name(self) -> str:
         return CHECKPOINTS

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
@@ -18,6 +19,11 @@ def register() -> None:
         raise UnsupportedError(
             f"`INFINI_OPS_VLLM` is set, but vLLM's platform is `{type(current_platform).__name__}`"
         )
+    if current_platform.device_type == "cpu":
+        # vLLM calls these as it shuts down, on any platform but its own, and they would raise.
+        for name in ("synchronize", "empty_cache", "empty_host_cache"):
+            setattr(torch.accelerator, name, lambda *_: None)
+
     from vllm.model_executor.layers.quantization import register_quantization_config
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 

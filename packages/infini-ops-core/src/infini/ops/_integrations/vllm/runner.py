@@ -62,10 +62,6 @@ class InfiniRunner(GPUModelRunner):
         finally:
             self.input_batch.generators = generators
 
-    def shutdown(self) -> None:
-        if self.device.type != "cpu":  # It waits for an accelerator.
-            super().shutdown()
-
     @torch.inference_mode()
     def rehearse(self, has_cache: bool) -> None:
         """Makes every kind of call that serving will, so that each is tuned."""
