@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from vllm_checkpoints import save, save_quantized
-from vllm_engines import DTYPE, assert_matches, engine, errors, logits_of, served
+from vllm_engines import DEVICE, DTYPE, assert_matches, engine, errors, generate, logits_in, logits_of, served
 
 import infini.ops as ops
 
@@ -33,6 +33,7 @@ DENSE = ATTENTION | {"linear", "rms_norm", "rotary_embedding", "embedding", "arg
         pytest.param("gemma3_text", DENSE, marks=exhaustive),
         pytest.param("mixtral", DENSE | {"fused_experts"}, marks=exhaustive),
         pytest.param("deepseek_v2", LATENT | {"topk_softmax"}, marks=exhaustive),
+        pytest.param("deepseek_v2_grouped", LATENT | {"fused_experts"}, marks=exhaustive),
         pytest.param("gpt2", ATTENTION | {"layer_norm", "gelu"}, marks=exhaustive),
         pytest.param("mpt", ATTENTION | {"layer_norm"}, marks=exhaustive),
     ],
@@ -75,6 +76,52 @@ def test_weights_are_quantized_as_they_load(tmp_path):
         tokens, logits, ran = served(llm)
     assert "dequantized_linear" in ran
     assert_matches(model, tokens, logits)
+
+
+@exhaustive
+@pytest.mark.skipif(DEVICE == "cpu", reason="a CPU gains nothing by it")
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_a_long_prompt_is_multiplied_in_fp8(tmp_path, is_stored):
+    """Each input is then off by up to 1 part in 16, and a wrong product by all of itself."""
+    model = save_quantized(tmp_path, "llama", "fp8") if is_stored else save(tmp_path, "llama")
+    sizes = {"max_model_len": 256, "max_num_batched_tokens": 256, "max_num_seqs": 2}
+    prompts = torch.randint(3, 200, (2, 128))
+    with engine(tmp_path, quantization="fp8", **sizes) as llm, ops.profile() as profile:
+        results = generate(llm, prompts.tolist(), max_tokens=1, logprobs=-1)
+    assert "infini::w8a8_block_scaled_mm" in profile.counts
+    assert errors(logits_in(results), model(prompts).logits[:, -1].detach()).max() < 1 / 4
+
+
+@exhaustive
+def test_a_checkpoint_that_we_saved_matches(tmp_path):
+    model = save(tmp_path / "plain", "llama")
+    ops.accelerate(model, quantize="int4")
+    model.save_pretrained(tmp_path / "ours")
+    with engine(tmp_path / "ours") as llm:
+        tokens, logits, ran = served(llm)
+    assert "dequantized_linear" in ran
+    assert_matches(model, tokens, logits)
+
+
+@exhaustive
+def test_many_sequences_are_cut_into_several_calls(tmp_path):
+    model, prompts = save(tmp_path, "llama"), torch.randint(3, 200, (260, 3))
+    sizes = {"max_num_seqs": 260, "max_num_batched_tokens": 600, "max_model_len": 16}
+    with engine(tmp_path, **sizes, kv_cache_memory_bytes=1 << 24) as llm:
+        results = generate(llm, prompts.tolist(), max_tokens=3, logprobs=-1)
+    tokens = [list(result.outputs[0].token_ids) for result in results]
+    assert_matches(model, tokens, logits_in(results), prompts.tolist())
+
+
+@exhaustive
+def test_a_decoder_gives_embeddings(tmp_path):
+    model, prompt = save(tmp_path, "llama"), [*range(5, 30)]
+    text = {"tokenizer": "HuggingFaceTB/SmolLM2-135M-Instruct", "skip_tokenizer_init": False}
+    with engine(tmp_path, runner="pooling", **text) as llm:
+        (result,) = llm.embed([{"prompt_token_ids": prompt}], use_tqdm=False)
+    expected = model.model(torch.tensor([prompt])).last_hidden_state[:, -1].detach()
+    ours = torch.tensor([result.outputs.embedding])
+    assert errors(ours, expected / expected.norm()) < (1e-4 if DTYPE is torch.float32 else 0.03)
 
 
 @pytest.fixture(scope="module")

@@ -17,6 +17,8 @@ FAMILIES = {
     "mixtral": {"num_local_experts": 4},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 6},
     "deepseek_v2": _LATENT | {"q_lora_rank": None, "n_group": 1, "topk_group": 1},
+    "deepseek_v2_grouped": _LATENT
+    | {"n_group": 4, "topk_group": 2, "topk_method": "group_limited_greedy", "q_lora_rank": 64},
     "deepseek_v3": _LATENT
     | {"q_lora_rank": 64, "n_group": 4, "topk_group": 2, "rope_parameters": _YARN}
     | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"},
@@ -32,7 +34,7 @@ def save(folder, family, seed=0, **settings):
     """Its weights are exact in bf16."""
     torch.manual_seed(seed)
     sizes = {"hidden_size": 128, "intermediate_size": 256, "max_position_embeddings": 256}
-    model = small_model(family, **sizes | FAMILIES.get(family, {}) | settings)
+    model = small_model(family.removesuffix("_grouped"), **sizes | FAMILIES.get(family, {}) | settings)
     model.set_attn_implementation("eager")  # The only one that caps scores.
     for name, tensor in model.state_dict().items():
         if name.endswith("correction_bias"):

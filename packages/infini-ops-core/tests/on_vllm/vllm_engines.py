@@ -50,6 +50,11 @@ def generate(llm, prompts=PROMPTS, **sampling):
     return llm.generate([{"prompt_token_ids": p} for p in prompts], settings, use_tqdm=False)
 
 
+def logits_in(results):
+    steps = [step for result in results for step in result.outputs[0].logprobs]
+    return torch.tensor([[step[token].logprob for token in sorted(step)] for step in steps])
+
+
 def served(llm):
     """Each prompt's tokens, all their logits, and the operators that ran outside graphs."""
     misses.clear()
@@ -57,18 +62,16 @@ def served(llm):
     with ops.profile() as profile:
         results = generate(llm, logprobs=-1)
     assert ops.tuning.stats() == before, [key[1:] for key in misses]
-    assert results[-1].num_cached_tokens == 32, results[-1].num_cached_tokens
-    steps = [step for result in results for step in result.outputs[0].logprobs]
-    logits = torch.tensor([[step[token].logprob for token in sorted(step)] for step in steps])
+    assert results[-1].num_cached_tokens == 32
     operators = {name.removeprefix("infini::") for name in profile.counts}
-    return [list(result.outputs[0].token_ids) for result in results], logits, operators
+    return [list(result.outputs[0].token_ids) for result in results], logits_in(results), operators
 
 
 @torch.no_grad()
-def logits_of(model, tokens, cache=lambda: None):
+def logits_of(model, tokens, cache=lambda: None, prompts=PROMPTS):
     rows = [
         model(torch.tensor([prompt + new[:-1]]), past_key_values=cache()).logits[0, -len(new) :]
-        for prompt, new in zip(PROMPTS, tokens, strict=True)
+        for prompt, new in zip(prompts, tokens, strict=True)
     ]
     return torch.cat(rows).float()
 
@@ -77,15 +80,15 @@ def errors(logits, expected):
     return (logits - expected).norm(dim=1) / expected.norm(dim=1)
 
 
-def assert_matches(model, tokens, logits):
+def assert_matches(model, tokens, logits, prompts=PROMPTS):
     """In fp32, transformers' greedy tokens. In bf16, within twice its own distance from fp32."""
-    expected = logits_of(model, tokens)
+    expected = logits_of(model, tokens, prompts=prompts)
     ours = errors(logits, expected)
     if DTYPE is torch.float32:
         assert ours.max() < 1e-4
         assert expected.argmax(1).tolist() == [token for new in tokens for token in new]
         return
-    theirs = errors(logits_of(copy.deepcopy(model).to(DTYPE), tokens), expected)
+    theirs = errors(logits_of(copy.deepcopy(model).to(DTYPE), tokens, prompts=prompts), expected)
     print(f"Errors: {ours.median():.4f} to {ours.max():.4f}; {theirs.median():.4f} to {theirs.max():.4f}")
     assert ours.median() < 2 * theirs.median()
     # Rounding changes a route now and then.

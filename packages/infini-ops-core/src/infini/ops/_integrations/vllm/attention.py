@@ -90,15 +90,14 @@ class Paged(AttentionImpl):
         keys, values = self._caches
         if self._writes:
             ops.reshape_and_cache_flash(key, value, batch.slots, *self._scales, keys, values)
-        if decodes := batch.decodes:
-            count = len(decodes.lengths)
+        for decodes in batch.decodes:
             ops.flash_attn_with_kvcache(
-                query[:count, None],
+                query[decodes.tokens, None],
                 keys,
                 values,
                 cache_seqlens=decodes.lengths,
                 block_table=decodes.table,
-                out=output[:count, None],
+                out=output[decodes.tokens, None],
                 **self._scoring,
             )
         for prompts in batch.prompts:
@@ -107,11 +106,10 @@ class Paged(AttentionImpl):
                 keys,
                 values,
                 prompts.offsets,
-                None,
+                prompts.key_offsets,
                 block_table=prompts.table,
                 max_seqlen_q=prompts.most_queries,
                 max_seqlen_k=prompts.most_keys,
-                seqused_k=prompts.lengths,
                 out=output[prompts.tokens],
                 **self._scoring,
             )
@@ -182,5 +180,6 @@ def backend_for(selected: Any, needs: Any) -> type[Backend]:
         raise unsupported(f"`--kv-cache-dtype {needs.kv_cache_dtype}`")
     backend = LatentBackend if needs.use_mla else Backend
     if reasons := backend.validate_configuration(device_capability=None, **needs._asdict()):
-        raise unsupported(f"This model's attention ({'; '.join(reasons)})")
+        problems = (reason.removesuffix(" not supported") for reason in reasons)
+        raise unsupported(f"This model's attention ({'; '.join(problems)})")
     return backend

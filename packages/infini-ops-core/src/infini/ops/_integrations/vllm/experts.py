@@ -75,6 +75,8 @@ def routing_of(router: Any) -> Routing | None:
         return None
     if getattr(router, "_hash_indices_table", None) is not None:
         return None
+    if getattr(router, "num_fused_shared_experts", 0):
+        return None
     bias = getattr(router, "e_score_correction_bias", None)
     groups, kept = getattr(router, "num_expert_group", 1), getattr(router, "topk_group", 1)
     factor, is_sigmoid = getattr(router, "routed_scaling_factor", 1), router.scoring_func == "sigmoid"

@@ -32,9 +32,8 @@ class LatentAttention:
             latents, rotated[:, 0], cache, batch.slots, layer.kv_cache_dtype, self._scale
         )
         caches = cache[:, :, None], cache[:, :, None, : layer.kv_lora_rank]
-        if batch.decodes:
-            count = len(batch.decodes.lengths)
-            self._decode(q[:count], caches, batch.decodes, out[:count])
+        for decodes in batch.decodes:
+            self._decode(q[decodes.tokens], caches, decodes, out[decodes.tokens])
         for prompts in batch.prompts:
             own = (tensor[prompts.tokens] for tensor in (q, latents, rotated, out))
             self._prefill(prompts, caches, *own)
@@ -80,11 +79,10 @@ class LatentAttention:
         if not prompts.has_context:
             return
         earlier: Any = ops.flash_attn_varlen_func(
-            *(self._absorbed(q), *caches, prompts.offsets, None),
+            *(self._absorbed(q), *caches, prompts.offsets, prompts.key_offsets - prompts.offsets),
             block_table=prompts.table,
             max_seqlen_q=prompts.most_queries,
             max_seqlen_k=prompts.most_keys,
-            seqused_k=prompts.lengths - prompts.offsets.diff(),
             return_attn_probs=True,
             **self._on_cache(),
         )

@@ -37,6 +37,7 @@ def _refusals(config: Any) -> Iterator[tuple[object, str]]:
     yield config.lora_config, "LoRA"
     yield config.kv_transfer_config or config.cache_config.kv_offloading_size, "A KV connector"
     yield config.cache_config.kv_cache_dtype_skip_layers, "`--kv-cache-dtype-skip-layers`"
+    yield config.cache_config.kv_sharing_fast_prefill, "`--kv-sharing-fast-prefill`"
     yield getattr(config.cache_config, "calculate_kv_scales", False), "`--calculate-kv-scales`"
     yield offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size, "Offloading weights"
     yield parallel.decode_context_parallel_size > 1, "`--decode-context-parallel-size`"
@@ -44,6 +45,7 @@ def _refusals(config: Any) -> Iterator[tuple[object, str]]:
     yield parallel.use_ubatching, "Microbatching (`--enable-dbo`)"
     yield parallel.enable_eplb, "`--enable-eplb`"
     if model := config.model_config:
+        yield model.use_fp64_gumbel, "`--use-fp64-gumbel`"
         name = f"`{model.architecture}`"
         yield model.is_hybrid or model.is_attention_free, f"{name}, with its recurrent layers,"
         yield model.is_encoder_decoder, f"{name}, an encoder and decoder,"

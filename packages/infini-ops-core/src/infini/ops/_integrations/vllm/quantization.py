@@ -21,7 +21,7 @@ from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
 import infini.ops as ops
 from infini.ops._catalog.quantized.checkpoints import methods
-from infini.ops._catalog.quantized.checkpoints.layouts import LAYOUTS
+from infini.ops._catalog.quantized.checkpoints.layouts import LAYOUTS, OURS
 from infini.ops._catalog.quantized.weight import TENSORS, QuantizedWeight
 from infini.ops._errors import ArgumentValueError
 from infini.ops._integrations.vllm import shards
@@ -31,7 +31,7 @@ from infini.ops._integrations.vllm.options import unsupported
 from infini.ops._integrations.vllm.shards import Weight
 from infini.ops.declare._dtypes import FLOATS
 
-CHECKPOINTS, ON_LOADING = "infini-ops", "fp8"
+CHECKPOINTS, ON_LOADING = OURS, "fp8"
 # All that a layer may have, in any format.
 _KEYS = (
     *("weight", "qweight", "qzeros", "scales", "g_idx", "activation_scale"),
@@ -91,8 +91,9 @@ class CheckpointConfig(QuantizationConfig):
     @property
     def quantizes_inputs(self) -> bool:
         """Whether the checkpoint was made for that."""
-        groups = (self.settings.get("config_groups") or {}).values()
-        return self.method != "compressed-tensors" or all(g.get("input_activations") for g in groups)
+        if self.method == "compressed-tensors":
+            return all(g.get("input_activations") for g in self.settings["config_groups"].values())
+        return self.method != OURS
 
     def read(self, tensors: dict[str, Tensor], name: str, parts: Sequence[int] = ()) -> Weight:
         """Configs name the layers that they leave in many ways, so the tensors decide."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -30,19 +31,18 @@ def _map_slots(self: Any, num_reqs: int, query_start_loc: Tensor, positions: Ten
     torch.add(positions % self.block_size, blocks, alpha=self.block_size, out=slots)
 
 
+@functools.cache
 def _replace_kernels() -> None:
-    """Where vLLM has no extension point."""
+    UnquantizedFusedMoEMethod.register_oot(PlainExperts)
+    # For these vLLM has no extension point.
     BlockTable.compute_slot_mapping = _map_slots
     mla_attention.get_mla_prefill_backend = lambda _: lambda **_: None
     torch_utils.weak_ref_tensor = lambda tensor: tensor  # So each graph keeps its small output.
 
 
-_replace_kernels()
-UnquantizedFusedMoEMethod.register_oot(PlainExperts)
-
-
 class InfiniRunner(GPUModelRunner):
     def __init__(self, vllm_config: Any, device: torch.device) -> None:
+        _replace_kernels()
         super().__init__(vllm_config, device)
         self.sampler = InfiniSampler(self.model_config.logprobs_mode, self.seq_lens)
 
@@ -65,17 +65,14 @@ class InfiniRunner(GPUModelRunner):
     @torch.inference_mode()
     def rehearse(self, has_cache: bool) -> None:
         """Makes every kind of call that serving will, so that each is tuned."""
+        samples = get_pp_group().is_last_rank and not self.is_pooling_model
         Builder.is_rehearsing = True
         try:
             for tokens in powers_of_two(self.max_num_tokens):
                 _, last = self._dummy_run(
                     tokens, CUDAGraphMode.NONE, force_attention=has_cache, skip_eplb=True
                 )
-                if tokens < 2 * len(last) and get_pp_group().is_last_rank:
-                    self._rehearse_sampling(last)
+                if samples and tokens < 2 * len(last):
+                    self._dummy_sampler_run(last)
         finally:
             Builder.is_rehearsing = False
-
-    def _rehearse_sampling(self, hidden_states: Tensor) -> None:
-        if not self.is_pooling_model:
-            self._dummy_sampler_run(hidden_states)
