@@ -4,7 +4,7 @@ Arguments name the models, which have random bf16 weights of a published shape. 
 checkpoint in FP8 blocks. The server has its defaults, but for a context of 2048 and no tokenizer.
 Requests are random tokens over HTTP, greedy, and timed by the client's wall clock:
 
-- Batch 1: 128 new tokens after a prompt of 128, that prompt included. The median of 3 after a first.
+- Batch 1: 128 new tokens after a prompt of 128, that prompt included; the median of runs 2 to 4.
 - Load: 256 requests at once, of 1024 tokens in and 128 out, counting both. They share no prefix.
 
 Logits are those of 8 steps after a prompt of 128. transformers gets the same tokens and weights,
@@ -98,7 +98,10 @@ def serving(folder: str) -> Iterator[Client]:
             while True:
                 if server.poll() is not None:
                     raise RuntimeError("the server ended; see its log above")
-                with contextlib.suppress(OSError), urllib.request.urlopen(f"{Client(port).url}/health"):
+                with (
+                    contextlib.suppress(OSError),
+                    urllib.request.urlopen(f"{Client(port).url}/health"),
+                ):
                     break
                 time.sleep(0.2)
             yield Client(port)
@@ -114,7 +117,9 @@ def distances(folder: str, is_fp8: bool, tokens: list[int], ours: torch.Tensor) 
     state = model.state_dict()
     for name, weight in random_weights(folder, DEVICE):
         is_quantized = is_fp8 and name.endswith("_proj.weight")
-        state[name].copy_(ops.quantize(weight, "fp8_block").dequantize() if is_quantized else weight)
+        state[name].copy_(
+            ops.quantize(weight, "fp8_block").dequantize() if is_quantized else weight
+        )
     del state
 
     def logits() -> Any:

@@ -27,7 +27,9 @@ assert not {"infini.ops", "torch", "vllm"} & sys.modules.keys()
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@pytest.mark.parametrize(("word", "is_on"), [("1", True), (" True", True), ("0", False), ("", False)])
+@pytest.mark.parametrize(
+    ("word", "is_on"), [("1", True), (" True", True), ("0", False), ("", False)]
+)
 def test_the_switch(monkeypatch, word, is_on):
     monkeypatch.setenv("INFINI_OPS_VLLM", word)
     assert (_ops_vllm.platform() is not None) == is_on
@@ -51,7 +53,13 @@ def test_a_wheel_loses_its_kernels_and_its_torch(tmp_path):
     wheel, info = tmp_path / "vllm-0.26.0-cp38-abi3-linux_x86_64.whl", "vllm-0.26.0.dist-info"
     needs = ["torch==2.11.0", "fastapi[standard]<0.137.0", "pillow; extra == 'x'", "pyzmq>=25"]
     with zipfile.ZipFile(wheel, "w") as archive:
-        for name in ("vllm/a.py", "vllm/N=1,K=2.json", "vllm/_C.abi3.so", f"{info}/WHEEL", f"{info}/RECORD"):
+        for name in (
+            "vllm/a.py",
+            "vllm/N=1,K=2.json",
+            "vllm/_C.abi3.so",
+            f"{info}/WHEEL",
+            f"{info}/RECORD",
+        ):
             archive.writestr(name, "")
         archive.writestr(f"{info}/METADATA", "".join(f"Requires-Dist: {need}\n" for need in needs))
     copy = installing.without_kernels(wheel, tmp_path)

@@ -9,7 +9,18 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from vllm_checkpoints import save, save_quantized
-from vllm_engines import DEVICE, DTYPE, assert_matches, engine, errors, generate, logits_in, logits_of, served
+from vllm_engines import (
+    DEVICE,
+    DTYPE,
+    all_tuned,
+    assert_matches,
+    engine,
+    errors,
+    generate,
+    logits_in,
+    logits_of,
+    served,
+)
 
 import infini.ops as ops
 
@@ -124,6 +135,22 @@ def test_a_decoder_gives_embeddings(tmp_path):
     assert errors(ours, expected / expected.norm()) < (1e-4 if DTYPE is torch.float32 else 0.03)
 
 
+def test_draws_follow_the_models_distribution(tmp_path):
+    model, prompt = save(tmp_path, "llama"), [5, 9, 11]
+    best = model(torch.tensor([prompt])).logits[0, -1].detach().topk(4)
+    with engine(tmp_path, max_num_seqs=16, max_num_batched_tokens=64) as llm:
+        settings = {"temperature": 0.5, "top_k": 4, "max_tokens": 1, "seed": 0}
+        with all_tuned():  # Seeds run on from that one.
+            (result,), (again,) = (generate(llm, [prompt], n=n, **settings) for n in (400, 20))
+        (penalised,) = generate(llm, [prompt], max_tokens=40, repetition_penalty=50.0)
+    drawn = [output.token_ids[0] for output in result.outputs]
+    assert drawn[:20] == [output.token_ids[0] for output in again.outputs]
+    shares = torch.tensor([drawn.count(token) / 400 for token in best.indices.tolist()])
+    assert shares.sum() > 0.999
+    assert (shares - (best.values / 0.5).softmax(0)).abs().max() < 0.1  # 4 standard deviations.
+    assert len({*penalised.outputs[0].token_ids, *prompt}) == 43
+
+
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
     """Checkpoints from their makers' own packages, which `ci/test` installs."""
@@ -151,7 +178,9 @@ def test_each_makers_checkpoint_matches(made, case):
     config = transformers.AutoConfig.from_pretrained(made / case)
     del config.quantization_config
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    state = {k: v for file in (made / case).glob("*.safetensors") for k, v in load_file(file).items()}
+    state = {
+        k: v for file in (made / case).glob("*.safetensors") for k, v in load_file(file).items()
+    }
     expected = torch.load(made / case / "expected.pt")
     if case == "NVFP4":  # Its maker reads it back in bf16.
         layers = dict(ops.from_pretrained(made / case).named_modules())

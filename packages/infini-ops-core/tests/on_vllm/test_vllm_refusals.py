@@ -14,7 +14,10 @@ from infini.ops import InfiniOpsError
 
 def assert_refused(folder, text, **options):
     # pydantic wraps what is raised while a config is built.
-    with pytest.raises((InfiniOpsError, ValueError), match=re.escape(text)), engine(folder, **options):
+    with (
+        pytest.raises((InfiniOpsError, ValueError), match=re.escape(text)),
+        engine(folder, **options),
+    ):
         pass
 
 

@@ -22,7 +22,7 @@ from torch.nn import functional
 from vllm_checkpoints import save_quantized
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-STORY = "Once upon a time, in a village between the mountains and the sea, there lived an old fisher"
+STORY = "Once upon a time, in a village between the mountains and the sea, there lived a fisher"
 # The third is longer than a step, and the last begins as that one does.
 PROMPTS = ["Gravity is", "def fibonacci(n):", f"{STORY} who", f"{STORY} and her"]
 COUNT = 10
@@ -46,7 +46,9 @@ class Server:
             return list(pool.map(self.tokens, prompts))
 
     def workers(self):
-        reply = httpx.post(f"{self.url}/collective_rpc", json={"method": "tuning_state"}, timeout=None)
+        reply = httpx.post(
+            f"{self.url}/collective_rpc", json={"method": "tuning_state"}, timeout=None
+        )
         return [json.loads(result) for result in reply.json()["results"]]
 
     def traced(self, work):
@@ -86,9 +88,10 @@ def serving(folder, model, *options):
             time.sleep(1)
         yield Server(f"http://127.0.0.1:{port}", log, process.pid)
     finally:
+        process.terminate()
+        process.wait()
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +105,9 @@ def tokenizer():
 
 
 def greedy(model, prompt, **options):
-    tokens = model.generate(torch.tensor([prompt]), max_new_tokens=COUNT, do_sample=False, **options)
+    tokens = model.generate(
+        torch.tensor([prompt]), max_new_tokens=COUNT, do_sample=False, **options
+    )
     return tokens[0, len(prompt) :].tolist()
 
 
@@ -177,7 +182,10 @@ class TestOneWorker:
     @pytest.mark.exhaustive
     def test_structured_output(self, server):
         choices = {"structured_outputs": {"choice": ["purple", "orange"]}}
-        assert server.complete(PROMPTS[0], extra_body=choices).choices[0].text in ("purple", "orange")
+        assert server.complete(PROMPTS[0], extra_body=choices).choices[0].text in (
+            "purple",
+            "orange",
+        )
 
 
 def save_with_even_heads(folder, model, tokenizer):
@@ -191,7 +199,9 @@ def save_with_even_heads(folder, model, tokenizer):
     del state["lm_head.weight"]
     heads = {"num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 64}
     type(model.config).from_dict(model.config.to_dict() | heads).save_pretrained(folder)
-    save_file({name: weight.bfloat16() for name, weight in state.items()}, folder / "model.safetensors")
+    save_file(
+        {name: weight.bfloat16() for name, weight in state.items()}, folder / "model.safetensors"
+    )
     tokenizer.save_pretrained(folder)
 
 

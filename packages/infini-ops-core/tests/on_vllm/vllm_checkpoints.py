@@ -10,7 +10,13 @@ from support.models import small_model
 _ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 128}
 _LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 _LATENT |= _ROUTED | {"num_key_value_heads": 4, "n_routed_experts": 8, "first_k_dense_replace": 1}
-_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "mscale": 0.7, "mscale_all_dim": 0.7}
+_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "mscale": 0.7,
+    "mscale_all_dim": 0.7,
+}
 _YARN |= {"original_max_position_embeddings": 64, "beta_fast": 32.0, "beta_slow": 1.0}
 FAMILIES = {
     "qwen3_moe": _ROUTED | {"num_experts": 8, "norm_topk_prob": True},
@@ -34,7 +40,9 @@ def save(folder, family, seed=0, **settings):
     """Its weights are exact in bf16."""
     torch.manual_seed(seed)
     sizes = {"hidden_size": 128, "intermediate_size": 256, "max_position_embeddings": 256}
-    model = small_model(family.removesuffix("_grouped"), **sizes | FAMILIES.get(family, {}) | settings)
+    model = small_model(
+        family.removesuffix("_grouped"), **sizes | FAMILIES.get(family, {}) | settings
+    )
     model.set_attn_implementation("eager")  # The only one that caps scores.
     for name, tensor in model.state_dict().items():
         if name.endswith("correction_bias"):
@@ -72,7 +80,7 @@ _FORMATS = {
 
 
 def save_quantized(folder, family, format, left=(), extra=()):
-    """Returns transformers' model with the same values. Layers that end in `left` stay as they are."""
+    """Returns transformers' model of the same values. Names that end in `left` stay plain."""
     model, (make, settings) = save(folder, family), _FORMATS[format]
     path, stored = folder / "model.safetensors", dict(extra)
     plain = load_file(path)

@@ -11,6 +11,7 @@ from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 
 import infini.ops as ops
+from infini.ops._registry.registry import REGISTRY
 from infini.ops.tuning._manager import misses
 
 DEVICE = current_platform.device_type
@@ -50,6 +51,17 @@ def generate(llm, prompts=PROMPTS, **sampling):
     return llm.generate([{"prompt_token_ids": p} for p in prompts], settings, use_tqdm=False)
 
 
+@contextlib.contextmanager
+def all_tuned():
+    """Start-up has tuned each call that has a choice, and none is tuned now."""
+    misses.clear()
+    before = ops.tuning.stats().tunings
+    yield
+    assert ops.tuning.stats().tunings == before
+    untuned = [key[1:] for key in misses if REGISTRY.find_platform(DEVICE).is_offered(key.operator)]
+    assert not untuned, untuned
+
+
 def logits_in(results):
     steps = [step for result in results for step in result.outputs[0].logprobs]
     return torch.tensor([[step[token].logprob for token in sorted(step)] for step in steps])
@@ -57,11 +69,8 @@ def logits_in(results):
 
 def served(llm):
     """Each prompt's tokens, all their logits, and the operators that ran outside graphs."""
-    misses.clear()
-    before = ops.tuning.stats()
-    with ops.profile() as profile:
+    with ops.profile() as profile, all_tuned():
         results = generate(llm, logprobs=-1)
-    assert ops.tuning.stats() == before, [key[1:] for key in misses]
     assert results[-1].num_cached_tokens == 32
     operators = {name.removeprefix("infini::") for name in profile.counts}
     return [list(result.outputs[0].token_ids) for result in results], logits_in(results), operators
@@ -89,7 +98,8 @@ def assert_matches(model, tokens, logits, prompts=PROMPTS):
         assert expected.argmax(1).tolist() == [token for new in tokens for token in new]
         return
     theirs = errors(logits_of(copy.deepcopy(model).to(DTYPE), tokens, prompts=prompts), expected)
-    print(f"Errors: {ours.median():.4f} to {ours.max():.4f}; {theirs.median():.4f} to {theirs.max():.4f}")
+    print(f"Errors: ours {ours.median():.4f} to {ours.max():.4f}", end=", ")
+    print(f"transformers' {theirs.median():.4f} to {theirs.max():.4f}")
     assert ours.median() < 2 * theirs.median()
     # Rounding changes a route now and then.
     is_routed = any("experts" in name for name, _ in model.named_parameters())

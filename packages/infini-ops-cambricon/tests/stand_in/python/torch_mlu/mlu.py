@@ -82,6 +82,15 @@ def device(index):
         _CNRT.cnrtSetDevice(previous)
 
 
+def set_device(device):
+    _CNRT.cnrtSetDevice(device.index)
+
+
+def memory_allocated(device=None):
+    """It is the host's, and nothing counts it."""
+    return 0
+
+
 def get_device_properties(device):
     return _PROPERTIES
 

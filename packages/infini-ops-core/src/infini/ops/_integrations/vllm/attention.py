@@ -59,10 +59,11 @@ class Paged(AttentionImpl):
         """vLLM gives the memory, and the device's kernels say what lies where in a block."""
         if layer.head_size_v != self.head_size:
             raise unsupported("Attention whose values and keys differ in size")
-        self._source, self._scales = cache, (None, None, "auto")
+        self._source = cache
+        self._scales: tuple[Any, Any, str] = None, None, "auto"
         if self.kv_cache_dtype in FP8_CACHES:
             cache = cache.view(FP8_CACHES[self.kv_cache_dtype])
-            scales: Any = layer._k_scale.view(-1), layer._v_scale.view(-1)
+            scales = layer._k_scale.view(-1), layer._v_scale.view(-1)
             self._scales = (*scales, self.kv_cache_dtype)
             self._scoring["k_descale"], self._scoring["v_descale"] = scales
         heads, halves = self.num_kv_heads, releases.cache_halves(cache)

@@ -79,7 +79,10 @@ def routing_of(router: Any) -> Routing | None:
         return None
     bias = getattr(router, "e_score_correction_bias", None)
     groups, kept = getattr(router, "num_expert_group", 1), getattr(router, "topk_group", 1)
-    factor, is_sigmoid = getattr(router, "routed_scaling_factor", 1), router.scoring_func == "sigmoid"
+    factor, is_sigmoid = (
+        getattr(router, "routed_scaling_factor", 1),
+        router.scoring_func == "sigmoid",
+    )
     count, renormalize = router.top_k, router.renormalize
     is_grouped = kept < groups < router.global_num_experts
     if is_grouped and (bias is None or router.global_num_experts % groups):
@@ -92,7 +95,7 @@ def routing_of(router: Any) -> Routing | None:
             return ops.grouped_topk(scores, bias, *settings)
         if is_sigmoid:
             return ops.topk_sigmoid(logits, bias, None, renormalize, factor, topk=count)[:2]
-        weights, ids, _ = ops.topk_softmax(logits, bias, None, renormalize, topk=count)
+        weights, ids = ops.topk_softmax(logits, bias, None, renormalize, topk=count)[:2]
         return weights if factor == 1 else weights.mul_(factor), ids
 
     return route

@@ -71,7 +71,9 @@ def install(release: str) -> None:
         )
     with tempfile.TemporaryDirectory() as name:
         folder, platform = Path(name), "--platform=manylinux_2_28_x86_64"
-        _pip("download", "--no-deps", "--only-binary=:all:", platform, "-d", name, f"vllm=={release}")
+        _pip(
+            "download", "--no-deps", "--only-binary=:all:", platform, "-d", name, f"vllm=={release}"
+        )
         _pip("install", without_kernels(next(folder.glob("*.whl")), folder), *_ADDED)
     # Their requirements would replace a vendor's torch or Triton.
     _pip("install", "--no-deps", *releases.helpers(release))

@@ -12,6 +12,8 @@ import infini.ops as ops
 from infini.ops._integrations.vllm.attention import FP8_CACHES
 from infini.ops._integrations.vllm.batches import Batch, Decodes, Prompts
 
+_Caches = tuple[Tensor, Tensor]  # Of the keys, and of the values within them.
+
 
 class LatentAttention:
     """The `forward` of one of vLLM's `MLAAttention`s, which keeps the absorbed matrices."""
@@ -52,7 +54,7 @@ class LatentAttention:
         scale = self._scale
         return {"softmax_scale": self._layer.scale, "k_descale": scale, "v_descale": scale}
 
-    def _decode(self, q: Tensor, caches: Any, decodes: Decodes, out: Tensor) -> None:
+    def _decode(self, q: Tensor, caches: _Caches, decodes: Decodes, out: Tensor) -> None:
         mixed: Any = ops.flash_attn_with_kvcache(
             self._absorbed(q)[:, None],
             *caches,
@@ -62,7 +64,7 @@ class LatentAttention:
         )
         self._expand_result(mixed[:, 0], out)
 
-    def _prefill(self, prompts: Prompts, caches: Any, *tensors: Tensor) -> None:
+    def _prefill(self, prompts: Prompts, caches: _Caches, *tensors: Tensor) -> None:
         layer, (q, latents, rotated, out) = self._layer, tensors
         expanded = layer.kv_b_proj(latents)[0].unflatten(1, (layer.num_heads, -1))
         plain, values = expanded.split([layer.qk_nope_head_dim, layer.v_head_dim], -1)

@@ -7,7 +7,7 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 
 from infini.ops._errors import UnsupportedError
-from infini.ops._integrations.vllm import releases
+from infini.ops._integrations.vllm import devices, releases
 
 logger = init_logger("vllm.infini_ops")
 
@@ -19,10 +19,10 @@ def register() -> None:
         raise UnsupportedError(
             f"`INFINI_OPS_VLLM` is set, but vLLM's platform is `{type(current_platform).__name__}`"
         )
-    if current_platform.device_type == "cpu":
-        # vLLM calls these as it shuts down, on any platform but its own, and they would raise.
+    if current_platform.device_type != "cuda":
+        # vLLM calls these as it shuts down. They raise on a CPU, and on some vendors' devices.
         for name in ("synchronize", "empty_cache", "empty_host_cache"):
-            setattr(torch.accelerator, name, lambda *_: None)
+            setattr(torch.accelerator, name, getattr(devices.module(), name, lambda: None))
 
     from vllm.model_executor.layers.quantization import register_quantization_config
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend

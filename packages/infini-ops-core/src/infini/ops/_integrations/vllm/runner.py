@@ -73,6 +73,6 @@ class InfiniRunner(GPUModelRunner):
                     tokens, CUDAGraphMode.NONE, force_attention=has_cache, skip_eplb=True
                 )
                 if samples and tokens < 2 * len(last):
-                    self._dummy_sampler_run(last)
+                    self.sampler.rehearse(self.model.compute_logits(last).float())
         finally:
             Builder.is_rehearsing = False

@@ -14,11 +14,17 @@ import infini.ops as ops
 
 
 class InfiniSampler(Sampler):
+    topk_topp_sampler: Any
+
     def __init__(self, logprobs_mode: str, lengths: Tensor) -> None:
         """`lengths` is the runner's buffer of each sequence's."""
         super().__init__(logprobs_mode)
-        del self.topk_topp_sampler
+        del self.topk_topp_sampler  # Only a module could be assigned over it.
         self.topk_topp_sampler, self._lengths = self._draw, lengths
+
+    def rehearse(self, logits: Tensor) -> None:
+        self.greedy_sample(logits)
+        self._draw(logits, {}, None, None)
 
     @staticmethod
     def greedy_sample(logits: Tensor) -> Tensor:
@@ -40,7 +46,9 @@ class InfiniSampler(Sampler):
         seeds = torch.randint(1 << 62, (rows,), device=device)
         if generators:
             own = [generator.initial_seed() % (1 << 63) for generator in generators.values()]
-            places, values = async_tensor_h2d([[*generators], own], device=device, dtype=torch.int64)
+            places, values = async_tensor_h2d(
+                [[*generators], own], device=device, dtype=torch.int64
+            )
             seeds[places] = values
         # Absent limits are spelt out, so that one tuning serves every call.
         tokens = ops.top_k_top_p_sampling_from_logits(

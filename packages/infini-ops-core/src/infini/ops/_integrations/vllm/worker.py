@@ -57,7 +57,7 @@ class InfiniWorker(Worker):
         ranks = self.rank, self.distributed_init_method, self.local_rank
         init_worker_distributed_environment(self.vllm_config, *ranks, current_platform.dist_backend)
         set_random_seed(self.model_config.seed)
-        if self.device.type != "cpu":
+        if self.device.type != "cpu" and not self.cache_config.kv_cache_memory_bytes:
             self._free_at_first = devices.module().mem_get_info(self.device)[0]
         init_workspace_manager(self.device)
         self.model_runner = InfiniRunner(self.vllm_config, self.device)
