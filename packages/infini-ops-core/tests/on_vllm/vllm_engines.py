@@ -11,6 +11,7 @@ from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 
 import infini.ops as ops
+from infini.ops._integrations.vllm.worker import InfiniWorker
 from infini.ops._registry.registry import REGISTRY
 from infini.ops.tuning._manager import misses
 
@@ -21,6 +22,14 @@ _TOKENS = torch.randint(3, 200, (200,), generator=torch.Generator().manual_seed(
 # The first is longer than a step. The last comes once a place is free, and begins as the first did.
 PROMPTS = [_TOKENS[:45], _TOKENS[50:51], _TOKENS[60:67], _TOKENS[:35] + _TOKENS[70:75]]
 SIZES = {"max_model_len": 128, "max_num_seqs": 3, "max_num_batched_tokens": 16}
+
+
+def rehearse_everything(worker, has_cache):
+    worker.model_runner.rehearse(worker.scheduler_config.max_num_batched_tokens, has_cache)
+
+
+# A CPU then tunes all that an accelerator does, so that `all_tuned` shows any gap.
+REHEARSAL = rehearse_everything if DEVICE == "cpu" else InfiniWorker._rehearse
 
 
 @contextlib.contextmanager
@@ -38,6 +47,7 @@ def engine(folder, **options):
         # That process would spend 10 s on imports for each kind of model.
         mock.patch.object(registry, "_run_in_subprocess", lambda work: work()),
         mock.patch.object(gc, "collect"),
+        mock.patch.object(InfiniWorker, "_rehearse", REHEARSAL),
     ):
         llm = LLM(str(folder), **options)
         try:

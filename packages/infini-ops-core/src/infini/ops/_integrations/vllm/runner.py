@@ -63,14 +63,14 @@ class InfiniRunner(GPUModelRunner):
             self.input_batch.generators = generators
 
     @torch.inference_mode()
-    def rehearse(self, has_cache: bool) -> None:
-        """Makes every kind of call that serving will, so that each is tuned."""
+    def rehearse(self, most_tokens: int, attends: bool) -> None:
+        """Makes every kind of call that a step of up to so many tokens will, to tune each."""
         samples = get_pp_group().is_last_rank and not self.is_pooling_model
         Builder.is_rehearsing = True
         try:
-            for tokens in powers_of_two(self.max_num_tokens):
+            for tokens in powers_of_two(min(most_tokens, self.max_num_tokens)):
                 _, last = self._dummy_run(
-                    tokens, CUDAGraphMode.NONE, force_attention=has_cache, skip_eplb=True
+                    tokens, CUDAGraphMode.NONE, force_attention=attends, skip_eplb=True
                 )
                 if samples and tokens < 2 * len(last):
                     self.sampler.rehearse(self.model.compute_logits(last).float())

@@ -26,6 +26,7 @@ from infini.ops._integrations.vllm.registration import logger
 from infini.ops._integrations.vllm.runner import InfiniRunner
 
 _CPU_CACHE_SHARE = 0.25  # Of the free memory.
+_CPU_TUNED_TOKENS = 16
 
 
 class InfiniWorker(Worker):
@@ -71,9 +72,16 @@ class InfiniWorker(Worker):
         if get_tp_group().is_first_rank:
             logger.info("On infini-ops (%s): sampler, %s", self.device.type, summary)
 
-    def determine_available_memory(self) -> int:
+    def _rehearse(self, has_cache: bool) -> None:
         if self.device.type != "cpu":
-            self.model_runner.rehearse(has_cache=False)  # Tuning needs room that the cache takes.
+            self.model_runner.rehearse(self.scheduler_config.max_num_batched_tokens, has_cache)
+        elif not has_cache:
+            # Attention and larger steps would take a CPU many minutes, to confirm its defaults.
+            self.model_runner.rehearse(_CPU_TUNED_TOKENS, attends=False)
+
+    def determine_available_memory(self) -> int:
+        logger.info_once("infini-ops is tuning. Later starts reuse the choices.")
+        self._rehearse(has_cache=False)  # Tuning needs room that the cache will take.
         if given := self.cache_config.kv_cache_memory_bytes:
             return int(given)
         if self.device.type == "cpu":
@@ -96,7 +104,7 @@ class InfiniWorker(Worker):
         return int(allowed - (self._free_at_first - free) - passing)
 
     def compile_or_warm_up_model(self) -> Any:
-        self.model_runner.rehearse(has_cache=True)
+        self._rehearse(has_cache=True)
         ops.tuning.synchronize(get_world_group().cpu_group)
         ops.tuning.flush()
         if _settings.tuning_mode() == "online":
@@ -105,7 +113,7 @@ class InfiniWorker(Worker):
         logger.info_once("infini-ops tuned %d kinds of call.", ops.tuning.stats().tunings)
         if self.compilation_config.cudagraph_mode != CUDAGraphMode.NONE:
             self.model_runner.capture_model()
-        set_random_seed(self.model_config.seed)
+        set_random_seed(self.model_config.seed + self.parallel_config.data_parallel_index)
         freeze_gc_heap()
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
