@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
@@ -10,6 +12,10 @@ from infini.ops._errors import UnsupportedError
 from infini.ops._integrations.vllm import devices, releases
 
 logger = init_logger("vllm.infini_ops")
+
+
+def _on_device(name: str, *_: object) -> None:
+    getattr(devices.module(), name, lambda: None)()
 
 
 def register() -> None:
@@ -22,7 +28,7 @@ def register() -> None:
     if current_platform.device_type != "cuda":
         # vLLM calls these as it shuts down. They raise on a CPU, and on some vendors' devices.
         for name in ("synchronize", "empty_cache", "empty_host_cache"):
-            setattr(torch.accelerator, name, getattr(devices.module(), name, lambda: None))
+            setattr(torch.accelerator, name, functools.partial(_on_device, name))
 
     from vllm.model_executor.layers.quantization import register_quantization_config
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
