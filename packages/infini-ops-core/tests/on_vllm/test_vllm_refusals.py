@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from vllm_checkpoints import save, save_quantized
 from vllm_engines import engine
 
+import infini.ops as ops
 from infini.ops import InfiniOpsError
 
 
@@ -46,6 +47,30 @@ def test_an_option(tmp_path, options, text):
 def test_a_recurrent_model(tmp_path, family, name):
     transformers.AutoConfig.for_model(family, architectures=[name]).save_pretrained(tmp_path)
     assert_refused(tmp_path, f"`{name}`, with its recurrent layers,")
+
+
+def test_sparse_attention(tmp_path):
+    save(tmp_path, "deepseek_v3", index_topk=16, index_n_heads=2, index_head_dim=128)
+    assert_refused(tmp_path, "with its sparse attention")
+
+
+@pytest.mark.exhaustive
+def test_experts_that_weigh_their_inputs(tmp_path):
+    save(tmp_path, "llama4_text", num_local_experts=2, intermediate_size_mlp=128)
+    assert_refused(tmp_path, "as Llama 4 does", load_format="dummy")
+
+
+def test_experts_in_our_own_layout(tmp_path):
+    model = save(tmp_path / "plain", "qwen3_moe")
+    ops.accelerate(model, quantize="int4")
+    model.save_pretrained(tmp_path / "ours")
+    assert_refused(tmp_path / "ours", "`model.layers.0.mlp.experts`, experts in the layout")
+
+
+def test_loading_quantized_weights_again(tmp_path):
+    save_quantized(tmp_path, "llama", "int4")
+    with engine(tmp_path) as llm, pytest.raises(InfiniOpsError, match="Loading the quantised"):
+        llm.collective_rpc("reload_weights")
 
 
 def test_an_encoder(tmp_path):

@@ -216,8 +216,9 @@ def test_two_ranks_get_transformers_tokens_and_agree(tmp_path, model, tokenizer,
 
 
 @pytest.mark.exhaustive
-def test_two_stages_get_transformers_tokens(tmp_path, expected):
-    with serving(tmp_path, NAME, "--pipeline-parallel-size=2") as server:
+@pytest.mark.parametrize("kind", ["pipeline", "data"])
+def test_other_parallelism_gets_transformers_tokens(tmp_path, expected, kind):
+    with serving(tmp_path, NAME, f"--{kind}-parallel-size=2") as server:
         assert server.tokens_at_once(PROMPTS) == expected
 
 

@@ -7,6 +7,7 @@ from unittest import mock
 
 import torch
 from vllm import LLM, SamplingParams
+from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.model_executor.models import registry
 from vllm.platforms import current_platform
 
@@ -48,12 +49,12 @@ def engine(folder, **options):
         mock.patch.object(registry, "_run_in_subprocess", lambda work: work()),
         mock.patch.object(gc, "collect"),
         mock.patch.object(InfiniWorker, "_rehearse", REHEARSAL),
+        contextlib.ExitStack() as stack,
     ):
+        stack.callback(cleanup_dist_env_and_memory)  # A start that fails leaves its groups.
         llm = LLM(str(folder), **options)
-        try:
-            yield llm
-        finally:
-            llm.llm_engine.engine_core.shutdown()
+        stack.callback(llm.llm_engine.engine_core.shutdown)
+        yield llm
 
 
 def generate(llm, prompts=PROMPTS, **sampling):

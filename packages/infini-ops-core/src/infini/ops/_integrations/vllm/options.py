@@ -48,6 +48,7 @@ def _refusals(config: Any) -> Iterator[tuple[object, str]]:
         yield model.use_fp64_gumbel, "`--use-fp64-gumbel`"
         name = f"`{model.architecture}`"
         yield model.is_hybrid or model.is_attention_free, f"{name}, with its recurrent layers,"
+        yield getattr(model.hf_text_config, "index_topk", 0), f"{name}, with its sparse attention,"
         yield model.is_encoder_decoder, f"{name}, an encoder and decoder,"
         yield model.is_moe and parallel.data_parallel_size > 1, f"Data parallelism for {name}"
         yield model.enable_sleep_mode, "`--enable-sleep-mode`"

@@ -66,6 +66,10 @@ class CheckpointConfig(QuantizationConfig):
         if isinstance(layer, LinearBase):
             return QuantizedLinear(self, prefix)
         if isinstance(layer, RoutedExperts):
+            if self.method == OURS:
+                raise unsupported(
+                    f"`{prefix}`, experts in the layout that `save_pretrained` wrote,"
+                )
             return QuantizedExperts(self, prefix, layer.moe_config)
         if isinstance(layer, Attention | MLAAttention):
             return BaseKVCacheMethod(self) if layer.kv_cache_dtype in ("fp8", "fp8_e4m3") else None
