@@ -179,7 +179,6 @@ class TestOneWorker:
         assert server.tokens(prompt, {"repetition_penalty": 2.0}) == wanted
         assert wanted != greedy(model, prompt)
 
-    @pytest.mark.exhaustive
     def test_structured_output(self, server):
         choices = {"structured_outputs": {"choice": ["purple", "orange"]}}
         assert server.complete(PROMPTS[0], extra_body=choices).choices[0].text in (

@@ -21,6 +21,7 @@ _KEPT = (
     *("prometheus-fastapi-instrumentator", "prometheus_client", "py-cpuinfo", "pybase64"),
     *("pydantic", "python-json-logger", "pyzmq", "regex", "requests", "sentencepiece"),
     *("setproctitle", "starlette", "tiktoken", "watchfiles"),
+    *("lark", "lm-format-enforcer", "outlines_core"),  # For structured output.
 )
 _ADDED = ("loguru", "python-multipart", "transformers==5.17.*", "uvicorn", "uvloop")
 _COMPILED = re.compile(r"\.so$|/vllm-rs$|/third_party/.*\.(h|hpp|cuh?|inl)$")
