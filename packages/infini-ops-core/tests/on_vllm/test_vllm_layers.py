@@ -1,5 +1,7 @@
 """Layers that no small model has give what vLLM's own code does."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -11,6 +13,7 @@ from vllm.model_executor.layers.rotary_embedding import get_rope
 import infini.ops as ops
 from infini.ops._integrations.vllm.experts import routing_of
 from infini.ops._integrations.vllm.layers import adopt
+from infini.ops._integrations.vllm.linears import Product
 
 
 @pytest.fixture(autouse=True)
@@ -58,6 +61,16 @@ def test_rotary(settings, axes, is_neox):
     layer = get_rope(32, 64, is_neox, {"rope_type": "default", "rope_theta": 100.0} | settings)
     inputs = torch.randint(64, (*axes, 5)), torch.randn(5, 128), torch.randn(5, 64)
     assert_same(layer, "rotary_embedding", *inputs)
+
+
+@pytest.mark.parametrize("rows", [128, 129, 132])
+def test_many_rows_are_multiplied_in_fp8_by_fours(rows, monkeypatch):
+    weight, x = ops.quantize(torch.randn(128, 256), "fp8_block"), torch.randn(rows, 256)
+    expected = ops.quantized_linear(x, weight, quantize_input=rows > 128)
+    product = mock.Mock(wraps=ops.w8a8_block_scaled_mm)
+    monkeypatch.setattr(ops, "w8a8_block_scaled_mm", product)
+    assert_close(Product(weight, quantizes_inputs=True)(x), expected, atol=1e-4, rtol=1e-5)
+    assert [len(call.args[0]) for call in product.call_args_list] == [132] * (rows > 128)
 
 
 def test_a_layer_that_computes_otherwise_is_left_and_named():

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+import vllm
 from safetensors.torch import load_file
 from vllm_checkpoints import save, save_quantized
 from vllm_engines import (
@@ -25,6 +26,7 @@ from vllm_engines import (
 import infini.ops as ops
 
 exhaustive = pytest.mark.exhaustive
+needs_mpt = pytest.mark.skipif(vllm.__version_tuple__ > (0, 29), reason="vLLM dropped it")
 ATTENTION = {"reshape_and_cache_flash", "flash_attn_varlen_func", "flash_attn_with_kvcache"}
 LATENT = {"concat_and_cache_mla", "flash_attn_with_kvcache", "merge_attn_states", "bmm"}
 DENSE = ATTENTION | {"linear", "rms_norm", "rotary_embedding", "embedding", "argmax"}
@@ -46,7 +48,7 @@ DENSE = ATTENTION | {"linear", "rms_norm", "rotary_embedding", "embedding", "arg
         pytest.param("deepseek_v2", LATENT | {"topk_softmax"}, marks=exhaustive),
         pytest.param("deepseek_v2_grouped", LATENT | {"fused_experts"}, marks=exhaustive),
         pytest.param("gpt2", ATTENTION | {"layer_norm", "gelu"}, marks=exhaustive),
-        pytest.param("mpt", ATTENTION | {"layer_norm"}, marks=exhaustive),
+        pytest.param("mpt", ATTENTION | {"layer_norm"}, marks=[exhaustive, needs_mpt]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -1,5 +1,6 @@
 """A vendor's wheel is enough for a server: Cambricon's, on its stand-in device."""
 
+import importlib.metadata
 import json
 import os
 import subprocess
@@ -29,5 +30,10 @@ def test_small_models_match_on_a_vendors_device(tmp_path):
         for entry in found["entries"]
         if any(outcome["backend"] == "cambricon" for outcome in entry["ranking"])
     }
-    assert passed >= {"rms_norm", "flash_attn_varlen_func", "flash_attn_with_kvcache"}
-    assert "reshape_and_cache_flash" in passed
+    assert passed >= {"rms_norm", "add_rms_norm", "silu_and_mul"}
+    if importlib.metadata.version("vllm") == "0.26.0":  # Later caches are not dense.
+        assert {
+            "flash_attn_varlen_func",
+            "flash_attn_with_kvcache",
+            "reshape_and_cache_flash",
+        } <= passed

@@ -53,7 +53,7 @@ def _gemma_norm(module: Any) -> Forward:
 
 
 def _layer_norm(module: Any) -> Forward:
-    shape = module.normalized_shape
+    shape = getattr(module, "normalized_shape", None) or module.weight.shape
     return lambda x: ops.layer_norm(x, shape, module.weight, module.bias, module.eps)
 
 
@@ -82,7 +82,7 @@ _ROTARIES = (RotaryEmbedding, DeepseekScalingRotaryEmbedding, MRotaryEmbedding)
 _KINDS: list[tuple[Any, str, Callable[[Any], Forward | None]]] = [
     (layernorm.RMSNorm, "norm", _norm),
     (layernorm.GemmaRMSNorm, "norm", _gemma_norm),
-    (nn.LayerNorm, "norm", _layer_norm),
+    *((kind, "norm", _layer_norm) for kind in (nn.LayerNorm, layernorm.LayerNorm)),
     *((kind, "rotary", _rotary) for kind in _ROTARIES),
     (activation.SiluAndMul, "activation", lambda _: ops.silu_and_mul),
     (activation.GeluAndMul, "activation", lambda m: lambda x: ops.gelu_and_mul(x, m.approximate)),

@@ -6,30 +6,34 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
 import infini.ops as ops
 from infini.ops._catalog.quantized.weight import QuantizedWeight, multiplies_in_fp8
 
-_MANY_ROWS = 256  # Fewer wait for the weights, and not for the tensor cores.
+# Up to so many wait for the weights, and not for the tensor cores. A tuning bucket ends here.
+_FEW_ROWS = 128
 
 
 class Product:
-    """A weight. It is no subclass of vLLM's, since ours leave the fast path for those."""
+    """`weight` is no parameter of vLLM's, since a subclass takes a call off the fast path."""
 
     def __init__(self, weight: Tensor | QuantizedWeight, quantizes_inputs: bool = False) -> None:
         self.weight = weight
-        self._quantizes = quantizes_inputs and weight.device.type != "cpu"
-        self._quantizes &= isinstance(weight, QuantizedWeight) and multiplies_in_fp8(weight)
-
-    def quantizes(self, x: Tensor) -> bool:
-        return self._quantizes and x.numel() >= _MANY_ROWS * x.shape[-1]
+        is_fp8 = isinstance(weight, QuantizedWeight) and multiplies_in_fp8(weight)
+        self._quantizes = quantizes_inputs and is_fp8
 
     def __call__(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if isinstance(self.weight, Tensor):
             return ops.linear(x, self.weight, bias)
-        return ops.quantized_linear(x, self.weight, bias, quantize_input=self.quantizes(x))
+        rows = len(x)
+        if not (self._quantizes and x.dim() == 2 and rows > _FEW_ROWS):
+            return ops.quantized_linear(x, self.weight, bias)
+        if rows % 4:  # Torch's FP8 kernel takes no other count, and slot 8 would go on in fp32.
+            x = functional.pad(x, (0, 0, 0, -rows % 4))
+        return ops.quantized_linear(x, self.weight, bias, quantize_input=True)[:rows]
 
 
 class Multiplying:

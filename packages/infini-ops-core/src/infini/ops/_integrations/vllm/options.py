@@ -45,6 +45,7 @@ def _refusals(config: Any) -> Iterator[tuple[object, str]]:
     yield parallel.use_ubatching, "Microbatching (`--enable-dbo`)"
     yield parallel.enable_eplb, "`--enable-eplb`"
     if model := config.model_config:
+        yield model.quantization_config, "`--quantization-config`"
         yield model.use_fp64_gumbel, "`--use-fp64-gumbel`"
         name = f"`{model.architecture}`"
         yield model.is_hybrid or model.is_attention_free, f"{name}, with its recurrent layers,"

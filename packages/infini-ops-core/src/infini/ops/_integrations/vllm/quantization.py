@@ -60,7 +60,14 @@ class CheckpointConfig(QuantizationConfig):
 
     @staticmethod
     def get_config_filenames() -> list[str]:
-        return []
+        return ["quantize_config.json", "quant_config.json"]
+
+    @staticmethod
+    def get_checkpoint_weight_mapper() -> Any:
+        """vLLM's own would drop `g_idx`."""
+        from vllm.model_executor.models.utils import WeightsMapper
+
+        return WeightsMapper()
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         if isinstance(layer, LinearBase):
@@ -92,8 +99,14 @@ class CheckpointConfig(QuantizationConfig):
 class OnLoadingConfig(CheckpointConfig):
     """`--quantization fp8`, for a checkpoint that is not quantised."""
 
-    def __init__(self) -> None:
-        super().__init__({"quant_method": ON_LOADING})
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        """With none, some releases would put their own quantisation in this one's place."""
+        return ["/config.json"]
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> CheckpointConfig:
+        return cls({"quant_method": ON_LOADING})
 
     def read(self, tensors: dict[str, Tensor], name: str, parts: Sequence[int] = ()) -> Weight:
         weight = super().read(tensors, name, parts)

@@ -116,7 +116,8 @@ class QuantizedLinear(_Collecting, Multiplying, LinearMethodBase):
             first = start(part.shape[1], self._depth)
             parts.append(shards.columns(part, first, self._depth, self._name))
         parts = [shards.together(parts)] if shards.are_alike(parts) else parts
-        self.products = [Product(part, self._config.quantizes_inputs) for part in parts]
+        quantizes = self._config.quantizes_inputs and self._device.type != "cpu"
+        self.products = [Product(part, quantizes) for part in parts]
         self._is_converted = True
         if len(parts) == 1 and isinstance(parts[0], Tensor):
             layer.weight.data = parts[0]  # Some models read it.

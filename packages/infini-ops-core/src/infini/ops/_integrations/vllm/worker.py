@@ -79,6 +79,11 @@ class InfiniWorker(Worker):
             # Attention and larger steps would take a CPU many minutes, to confirm its defaults.
             self.model_runner.rehearse(_CPU_TUNED_TOKENS, attends=False)
 
+    def _start_blas(self) -> None:
+        """It cannot start within a capture, where stored choices may be the first to want it."""
+        square = torch.zeros(16, 16, dtype=self.model_config.dtype, device=self.device)
+        torch.addmm(square[0], square @ square, square)
+
     def determine_available_memory(self) -> int:
         logger.info_once("infini-ops is tuning. Later starts reuse the choices.")
         self._rehearse(has_cache=False)  # Tuning needs room that the cache will take.
@@ -112,6 +117,7 @@ class InfiniWorker(Worker):
             self._serving.enter_context(ops.tuning.mode("frozen"))
         logger.info_once("infini-ops tuned %d kinds of call.", ops.tuning.stats().tunings)
         if self.compilation_config.cudagraph_mode != CUDAGraphMode.NONE:
+            self._start_blas()
             self.model_runner.capture_model()
         set_random_seed(self.model_config.seed + self.parallel_config.data_parallel_index)
         freeze_gc_heap()
