@@ -70,7 +70,7 @@ def test_many_rows_are_multiplied_in_fp8_by_fours(rows, monkeypatch):
     product = mock.Mock(wraps=ops.w8a8_block_scaled_mm)
     monkeypatch.setattr(ops, "w8a8_block_scaled_mm", product)
     assert_close(Product(weight, quantizes_inputs=True)(x), expected, atol=1e-4, rtol=1e-5)
-    assert [len(call.args[0]) for call in product.call_args_list] == [132] * (rows > 128)
+    assert [len(call.args[0]) for call in product.call_args_list] == [rows] * (rows > 128)
 
 
 def test_a_layer_that_computes_otherwise_is_left_and_named():

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
 
@@ -28,12 +27,8 @@ class Product:
     def __call__(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if isinstance(self.weight, Tensor):
             return ops.linear(x, self.weight, bias)
-        rows = len(x)
-        if not (self._quantizes and x.dim() == 2 and rows > _FEW_ROWS):
-            return ops.quantized_linear(x, self.weight, bias)
-        if rows % 4:  # Torch's FP8 kernel takes no other count, and slot 8 would go on in fp32.
-            x = functional.pad(x, (0, 0, 0, -rows % 4))
-        return ops.quantized_linear(x, self.weight, bias, quantize_input=True)[:rows]
+        is_many = self._quantizes and x.dim() == 2 and len(x) > _FEW_ROWS
+        return ops.quantized_linear(x, self.weight, bias, quantize_input=is_many)
 
 
 class Multiplying:
