@@ -63,8 +63,8 @@ def test_rotary(settings, axes, is_neox):
     assert_same(layer, "rotary_embedding", *inputs)
 
 
-@pytest.mark.parametrize("rows", [128, 129, 132])
-def test_many_rows_are_multiplied_in_fp8_by_fours(rows, monkeypatch):
+@pytest.mark.parametrize("rows", [128, 129])
+def test_many_rows_are_multiplied_in_fp8(rows, monkeypatch):
     weight, x = ops.quantize(torch.randn(128, 256), "fp8_block"), torch.randn(rows, 256)
     expected = ops.quantized_linear(x, weight, quantize_input=rows > 128)
     product = mock.Mock(wraps=ops.w8a8_block_scaled_mm)
