@@ -160,10 +160,14 @@ def test_each_variant(target, name, lengths, depth, width):
     given |= placed(target, cu_seqlens=[*itertools.accumulate(lengths, initial=0)])
     given |= {"A_log": target.randn(4) - 4, "dt_bias": target.randn(4)}
     (out, state), before = looped(name, given), given["state"].clone()
+    count = 0
     for actual in each_variant(name, target.slot(name), given):
         assert_near(actual, out)
         assert_near(given["state"], state)
         given["state"].copy_(before)
+        count += 1
+    if target.maker == "vendor":  # Two that go by token, and the one for chunks.
+        assert count == 3
 
 
 @BOTH
