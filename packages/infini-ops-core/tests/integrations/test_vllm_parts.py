@@ -10,6 +10,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+import infini.ops as ops
 from infini import _ops_vllm
 from infini.ops import InfiniOpsError
 from infini.ops._cli import app
@@ -83,6 +84,15 @@ def test_installing_refuses_a_bad_release_and_spares_a_compiled_vllm(tmp_path, m
     monkeypatch.syspath_prepend(tmp_path)
     result = CliRunner().invoke(app, ["install-vllm"])
     assert (result.exit_code, "its own kernels" in result.output) == (2, True)
+
+
+@pytest.mark.parametrize("is_stack", [False, True])
+def test_parts_in_blocks_of_different_heights_are_joined(is_stack):
+    weight = ops.quantize(torch.randn(256, 128), "fp8_block")
+    parts = [shards.rows(weight, start, 128) for start in (0, 64)]
+    assert [part.block_rows for part in parts] == [128, 64]
+    expected = (torch.stack if is_stack else torch.cat)([part.dequantize() for part in parts])
+    assert torch.equal(shards.together(parts, is_stack).dequantize(), expected)
 
 
 @pytest.mark.parametrize("kind", KINDS)

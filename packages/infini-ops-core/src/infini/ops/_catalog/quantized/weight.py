@@ -101,6 +101,7 @@ def joined(weights: Sequence[QuantizedWeight], is_stack: bool = False) -> Quanti
     """Their rows one after another, or a stack of them. They have one format and no `order`."""
     first, combine = weights[0], torch.stack if is_stack else torch.cat
     is_aligned = is_stack or all(weight.shape[0] % first.block_rows == 0 for weight in weights)
+    is_aligned &= all(weight.block_rows == first.block_rows for weight in weights)
     has_zeros = any(weight.zeros is not None for weight in weights)
 
     def parts(weight: QuantizedWeight) -> dict[str, Tensor]:

@@ -74,15 +74,4 @@ def together(weights: Sequence[Any], is_stack: bool = False) -> Weight:
         return weights[0]  # type: ignore[no-any-return]
     if isinstance(weights[0], Tensor):
         return torch.stack([*weights]) if is_stack else torch.cat([*weights])
-    if len({weight.block_rows for weight in weights}) > 1:
-        weights = [_by_row(weight) for weight in weights]
     return joined(weights, is_stack)
-
-
-def _by_row(weight: QuantizedWeight) -> QuantizedWeight:
-    tensors: dict[str, Any] = {
-        name: tensor.repeat_interleave(weight.block_rows, 0)[: weight.shape[0]]
-        for name in ("scales", "zeros")
-        if (tensor := getattr(weight, name)) is not None
-    }
-    return dataclasses.replace(weight, **tensors, block_rows=1)
