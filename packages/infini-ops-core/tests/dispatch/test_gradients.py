@@ -14,6 +14,7 @@ from infini.ops._registry.operators import DECLARATIONS
 from support import BASIC, DEVICES, FLOATS, PRODUCTS, float_samples, pinned
 from support.oracles import ORACLES, map_tensors
 
+pytestmark = pytest.mark.usefixtures("untuned")
 SDPA = "scaled_dot_product_attention"
 DIFFERENTIABLE = (
     *BASIC,
@@ -62,11 +63,6 @@ def check_gradients(name, keywords, second=True):
     assert gradcheck(function, leaves, fast_mode=fast)
     if second and all(leaf.numel() for leaf in leaves):
         assert gradgradcheck(function, leaves, fast_mode=True)
-
-
-@pytest.fixture(autouse=True)
-def untuned(monkeypatch):
-    monkeypatch.setenv("INFINI_OPS_TUNING", "off")
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -21,12 +21,8 @@ from support.models import (
     transformers,
 )
 
+pytestmark = pytest.mark.usefixtures("untuned")
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
-
-
-@pytest.fixture(autouse=True)
-def untuned(tuning_path, monkeypatch):
-    monkeypatch.setenv("INFINI_OPS_TUNING", "off")
 
 
 @pytest.mark.parametrize("device", DEVICES)

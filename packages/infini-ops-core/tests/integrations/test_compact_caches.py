@@ -12,13 +12,9 @@ from support import DEVICES
 from support.every_model import build
 from support.models import PROMPTS, generated, operators_in, relative_error, transformers
 
+pytestmark = pytest.mark.usefixtures("untuned")
 FP8 = torch.float8_e4m3fn
 each_device = pytest.mark.parametrize("device", DEVICES)
-
-
-@pytest.fixture(autouse=True)
-def untuned(tuning_path, monkeypatch):
-    monkeypatch.setenv("INFINI_OPS_TUNING", "off")
 
 
 def pair(family, device="cpu", **options):

@@ -15,12 +15,8 @@ from support import DEVICES
 from support.every_model import build
 from support.models import PROMPTS, generated, operators_in, small_model, transformers
 
+pytestmark = pytest.mark.usefixtures("untuned")
 each_device = pytest.mark.parametrize("device", DEVICES)
-
-
-@pytest.fixture(autouse=True)
-def untuned(tuning_path, monkeypatch):
-    monkeypatch.setenv("INFINI_OPS_TUNING", "off")
 
 
 def pair(family="qwen2", device="cpu", **settings):

@@ -13,13 +13,9 @@ from torch.testing import assert_close
 from support import DEVICES
 from support.models import FAMILIES, relative_error, small_model
 
+pytestmark = pytest.mark.usefixtures("untuned")
 # They end before, on and after the edge of a block.
 PROMPTS = [[5], list(range(10, 26)), list(range(40, 75)), [7] * 14]
-
-
-@pytest.fixture(autouse=True)
-def untuned(tuning_path, monkeypatch):
-    monkeypatch.setenv("INFINI_OPS_TUNING", "off")
 
 
 @pytest.fixture

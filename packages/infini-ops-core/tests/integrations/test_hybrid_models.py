@@ -16,16 +16,12 @@ from infini.ops._integrations.transformers import recurrent_layer
 from support import DEVICES
 from support.models import PROMPTS, generated, operators_in, small_model, transformers
 
+pytestmark = pytest.mark.usefixtures("untuned")
 each_device = pytest.mark.parametrize("device", DEVICES)
 OURS = {"gated_delta_rule", "causal_conv1d", "rms_norm_gated"}
 SIZES = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16}
 SIZES |= {"linear_value_head_dim": 24, "layer_types": ["linear_attention", "full_attention"]}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-
-
-@pytest.fixture(autouse=True)
-def untuned(tuning_path, monkeypatch):
-    monkeypatch.setenv("INFINI_OPS_TUNING", "off")
 
 
 def pair(family="qwen3_5_text", device="cpu", **settings):

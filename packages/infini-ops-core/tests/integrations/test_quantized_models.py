@@ -25,6 +25,7 @@ from support.models import (
     transformers,
 )
 
+pytestmark = pytest.mark.usefixtures("untuned")
 E4M3 = torch.float8_e4m3fn
 MAKERS = Path(__file__).parents[4] / ".venv/makers"
 MADE = ["gptq", "gptq_act_order", "gptq_8", "awq", "fp8_block", "gpt_oss", "nvfp4", "FP8"]
@@ -34,11 +35,6 @@ ROUTED = {"num_local_experts": 4, "num_experts_per_tok": 2}
 SETTINGS = {"mixtral": ROUTED, "gpt_oss": ROUTED}
 SETTINGS["qwen3_moe"] = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 UP = "model.layers.0.mlp.up_proj"
-
-
-@pytest.fixture(autouse=True)
-def untuned(tuning_path, monkeypatch):
-    monkeypatch.setenv("INFINI_OPS_TUNING", "off")
 
 
 def weights_of(model):

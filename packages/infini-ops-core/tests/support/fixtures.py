@@ -19,6 +19,12 @@ def target(request):
     return request.param
 
 
+@pytest.fixture
+def untuned(tuning_path, monkeypatch):
+    """After `tuning_path`, which clears the settings."""
+    monkeypatch.setenv("INFINI_OPS_TUNING", "off")
+
+
 @pytest.fixture(params=["symbols", "dlpack", "attributes"])
 def route(request):
     """Each way of reading a tensor and torch's state."""
