@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from infini.ops._catalog.common.requirements import require_choice
+from infini.ops._collector import collections_paused
 from infini.ops._errors import ArgumentTypeError
 
 if TYPE_CHECKING:
@@ -167,7 +168,7 @@ def accelerate(
 
     unquantized = {} if quantize is None else _quantize(model, quantize, ignore)
     done, owners = Acceleration(), dict[str, Any]()
-    with probing():
+    with probing(), collections_paused():
         for name, module in model.named_modules():
             is_model = hasattr(type(module), "_supports_sdpa")
             owners[name] = module if is_model else owners.get(name.rpartition(".")[0])

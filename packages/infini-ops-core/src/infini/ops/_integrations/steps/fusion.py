@@ -238,8 +238,9 @@ def _has_kernel(node: Node) -> bool:
 
 def fuse(program: Program) -> None:
     verdicts: dict[str, bool] = {}
+    uses = Uses(program)
     for rule in _RULES:
-        uses, replaced = Uses(program), dict[Node, Node | None]()
+        replaced: dict[Node, Node | None] = {}
         for node in program.nodes:
             is_free = uses.is_movable(node) or rule is _cache_write
             for fused, parts in rule(node, uses) if is_free else ():
@@ -256,8 +257,10 @@ def fuse(program: Program) -> None:
                 is_dense = all(r is None or r.is_dense for part in parts for r in part.results)
                 if verdicts[key] and is_dense and not replaced.keys() & parts:
                     replaced |= dict.fromkeys(parts) | {parts[0]: fused}
-        program.nodes = [kept for node in program.nodes if (kept := replaced.get(node, node))]
-        pruning.drop_unused(program)
+        if replaced:
+            program.nodes = [kept for node in program.nodes if (kept := replaced.get(node, node))]
+            pruning.drop_unused(program)
+            uses = Uses(program)
 
 
 def optimize(program: Program) -> None:

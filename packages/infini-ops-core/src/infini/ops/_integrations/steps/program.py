@@ -79,7 +79,13 @@ class Node:
 
     @property
     def reads(self) -> list[Buffer]:
-        return [value.buffer for given in self.arguments.values() for value in values_in(given)]
+        buffers = []
+        for given in self.arguments.values():  # Each rule asks each node, so this avoids calls.
+            if type(given) is Value:
+                buffers.append(given.buffer)
+            elif type(given) is list:
+                buffers += [value.buffer for value in values_in(given)]
+        return buffers
 
     @property
     def makes(self) -> list[Buffer]:

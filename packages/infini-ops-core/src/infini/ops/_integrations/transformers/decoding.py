@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from infini.ops._collector import collections_paused
 from infini.ops._errors import describe
 from infini.ops._integrations.steps.recording import Unmeasured
 from infini.ops._integrations.steps.replay import require_replay
@@ -163,6 +164,7 @@ class Decoder:
             return None
         return self._record(inputs, cache, survey, capacity)
 
+    @collections_paused()
     def _record(self, inputs: Inputs, cache: Any, survey: Survey, capacity: int) -> Any:
         try:
             with torch.inference_mode(False), torch.no_grad():  # Later calls may be outside it.
