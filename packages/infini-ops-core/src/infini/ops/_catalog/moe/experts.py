@@ -187,8 +187,11 @@ def valid_values(generator: torch.Generator, *values: Any) -> dict[str, Tensor]:
     known = count if a.expert_map is None else len(a.expert_map)
     # Small enough for fp16 to hold the products.
     rows = torch.randn(_DISTINCT_ROWS, hidden, generator=generator, device="cpu") / hidden**0.5
+    # Positive, as a router's are. Of one norm, so that a tolerance means the same for each token.
+    shares = torch.rand(a.topk_ids.shape, generator=generator, device="cpu") + 0.25
     return {
         "hidden_states": rows[torch.arange(tokens, device="cpu") % _DISTINCT_ROWS],
+        "topk_weights": functional.normalize(shares),
         "topk_ids": routes.random_routes(generator, tokens, a.topk_ids.shape[1], known),
         "expert_map": routes.random_map(known, count),
     }

@@ -132,7 +132,6 @@ def _work(call: Call) -> Work:
 def _valid_values(generator: torch.Generator, *values: Any) -> dict[str, Tensor]:
     a = named(_PARAMETERS, values)
     valid = experts.valid_values(generator, *_as_unquantized(*values))
-    valid["topk_weights"] = torch.rand(a.topk_weights.shape, generator=generator, device="cpu")
     for name in ("w1", "w2"):
         _, scales, zeros, _ = _tensors(a, name)
         # One expert's serve all, which is quicker than drawing millions.
