@@ -11,6 +11,7 @@ from infini.ops import tuning as tuning
 from infini.ops._catalog.quantized.schemes import quantize as quantize
 from infini.ops._catalog.quantized.weight import QuantizedWeight as QuantizedWeight
 from infini.ops._catalog.quantized.weight import quantized_linear as quantized_linear
+from infini.ops._catalog.training.loss import linear_cross_entropy as linear_cross_entropy
 from infini.ops._config import Config as Config
 from infini.ops._dispatch.declaring import declare as declare
 from infini.ops._dispatch.explain import explain as explain
@@ -1140,3 +1141,46 @@ def causal_softmax(
     """Computes the softmax of `[..., Q, K]` in which row `i` keeps columns up to `i + K - Q`."""
 
 class CausalSoftmax(OperatorClass): ...
+
+def rms_norm_backward(
+    grad: Tensor,
+    input: Tensor,
+    weight: Tensor | None,
+    eps: complex = 1e-06,
+    weight_offset: float = 0.0,
+    input_grad: Tensor | None = None,
+    weight_grad: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> Any:
+    """Computes the gradients of `rms_norm`'s `input` and `weight`, from that of its result."""
+
+class RmsNormBackward(OperatorClass): ...
+
+def swiglu_backward(
+    grad: Tensor,
+    input: Tensor,
+    gate: Tensor,
+    input_grad: Tensor | None = None,
+    gate_grad: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> tuple[Tensor, Tensor]:
+    """Computes the gradients of `swiglu`'s `input` and `gate`, from that of its result."""
+
+class SwigluBackward(OperatorClass): ...
+
+def cross_entropy_rows(
+    logits: Tensor,
+    target: Tensor,
+    grad: Tensor | None = None,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    softcap: float = 0.0,
+    losses: Tensor | None = None,
+    logits_grad: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> Any:
+    """Computes each row's cross entropy, and with `grad`, which is that of `losses`, that of
+    `logits`."""
+
+class CrossEntropyRows(OperatorClass): ...

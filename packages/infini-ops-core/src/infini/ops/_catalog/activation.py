@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
+import infini.ops as ops
 from infini.ops._catalog.common.requirements import (
     require_choice,
     require_floating,
@@ -91,11 +92,13 @@ def _silu_and_mul_gradient(grad: Tensor, input: Tensor, out: Any) -> Tensor:
     return torch.cat((_silu_gradient(grad * value, gate), grad * silu(gate)), -1)
 
 
+def _swiglu_gradients(grad: Tensor, input: Tensor, gate: Tensor, out: Any) -> Any:
+    return ops.swiglu_backward(grad, input, gate)
+
+
 _SWIGLU_GRADIENTS = {
-    "input": Gradient(lambda grad, input, gate, out: grad * silu(gate), ("gate",)),
-    "gate": Gradient(
-        lambda grad, input, gate, out: _silu_gradient(grad * input, gate), ("input", "gate")
-    ),
+    name: Gradient(_swiglu_gradients, ("input", "gate"), part)
+    for part, name in enumerate(("input", "gate"))
 }
 
 

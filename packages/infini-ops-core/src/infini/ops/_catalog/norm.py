@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+import infini.ops as ops
 from infini.ops import _torch_probes
 from infini.ops._catalog.common.requirements import (
     require_floating,
@@ -40,7 +41,7 @@ from infini.ops.declare._sizes import bucket, row_sizes
 _HAS_FP32_RMS_NORM = torch.__version__ >= "2.9"
 
 
-def _check(input: Tensor, weight: Tensor | None, **eps: Any) -> Result:
+def check_norm(input: Tensor, weight: Tensor | None, **eps: Any) -> Result:
     require_rows("input", input)
     require_real(**eps)
     if weight is not None:
@@ -56,7 +57,7 @@ def _check(input: Tensor, weight: Tensor | None, **eps: Any) -> Result:
 def _check_sum(input: Tensor, residual: Tensor, weight: Tensor | None, **eps: Any) -> Result:
     require_one_float_dtype(input=input, residual=residual)
     require_shape("residual", residual, *input.shape)
-    return _check(input, weight, **eps)
+    return check_norm(input, weight, **eps)
 
 
 def _infer_fused(input: Tensor, residual: Tensor, weight: Any, epsilon: Any) -> tuple[Result, ...]:
@@ -89,15 +90,16 @@ def _norm_and_sum(
     return _weighted(normalize(total, eps), weight), total
 
 
-def _input_gradient(grad: Tensor, input: Tensor, weight: Any, eps: float, *_: Any) -> Tensor:
+def input_gradient(grad: Tensor, input: Tensor, weight: Any, eps: float, *_: Any) -> Tensor:
     wide, grad = widen(input), _weighted(widen(grad), weight)
     scale = (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
     norm = wide * scale
     return (grad - norm * (grad * norm).mean(-1, keepdim=True)) * scale
 
 
-def _offset_gradient(grad: Tensor, input: Tensor, weight: Any, eps: float, *rest: Any) -> Tensor:
-    return _input_gradient(grad, input, _offset(weight, rest[-1]), eps)
+def _both_gradients(grad: Tensor, input: Tensor, weight: Any, eps: float, *rest: Any) -> Any:
+    found = ops.rms_norm_backward(grad, input, weight, eps, rest[-1])
+    return (found,) if weight is None else found
 
 
 def _weight_gradient(grad: Tensor, input: Tensor, weight: Any, eps: float, *_: Any) -> Tensor:
@@ -110,7 +112,7 @@ def _of_sum(formula: Callable[..., Tensor], grads: Any, arguments: Any) -> Tenso
 
 
 _ADDEND_GRADIENT = Gradient(
-    lambda grads, *arguments: _of_sum(_input_gradient, grads, arguments) + grads[1],
+    lambda grads, *arguments: _of_sum(input_gradient, grads, arguments) + grads[1],
     ("weight", "residual_out"),
 )
 
@@ -255,7 +257,7 @@ DECLARATIONS = (
             output(),
             Parameter("weight_offset", Kind.SETTING, 0.0, since=3, keyword_only=True),
         ),
-        infer=lambda input, weight, eps, *_: (_check(input, weight, eps=eps),),
+        infer=lambda input, weight, eps, *_: (check_norm(input, weight, eps=eps),),
         reference=lambda input, weight, eps, _, offset: (
             scaled_rms_norm(input, weight, eps, offset),
         ),
@@ -272,8 +274,8 @@ DECLARATIONS = (
         eager=always(_eager_rms_norm),
         cases=_rms_norm_cases,
         gradients={
-            "input": Gradient(_offset_gradient, ("input", "weight")),
-            "weight": Gradient(_weight_gradient, ("input",)),
+            name: Gradient(_both_gradients, ("input", "weight"), part)
+            for part, name in enumerate(("input", "weight"))
         },
         autocast=Autocast(widens_like="rms_norm"),
     ),

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from infini.ops import _torch_probes
 from infini.ops._errors import UnsupportedError
-from infini.ops.declare._declaration import Declaration, Gradient, Kind, Parameter
+from infini.ops.declare._declaration import Declaration, Kind, Parameter
 from infini.ops.declare._inference import map_tensors
 
 
@@ -81,8 +81,8 @@ class InfiniOps(torch.autograd.Function):
         for parameter, tensor in declaration.tensors(values):
             gradient = declaration.gradients[parameter.name] if tensor.requires_grad else None
             item = items[parameter.name] = items.get(parameter.name, -1) + 1
-            is_listed = parameter.kind is Kind.TENSORS
-            ctx.inputs.append((gradient, tensor.is_complex(), item if is_listed else None))
+            is_listed, part = parameter.kind is Kind.TENSORS, gradient and gradient.part
+            ctx.inputs.append((gradient, tensor.is_complex(), item if is_listed else part))
             kept.update(gradient.reads if gradient else ())
         positions = sorted(declaration.positions[name] for name in kept)
         ctx.kept = [position for position in positions if isinstance(arguments[position], Tensor)]
@@ -95,15 +95,15 @@ class InfiniOps(torch.autograd.Function):
         arguments = list(ctx.arguments)
         for position, tensor in zip(ctx.kept, ctx.saved_tensors, strict=True):
             arguments[position] = tensor
-        computed: dict[Gradient, Any] = {}
+        computed: dict[object, Any] = {}
         results: list[Tensor | None] = []
         for gradient, is_complex, item in ctx.inputs:
             if gradient is None:
                 results.append(None)
                 continue
-            if gradient not in computed:
-                computed[gradient] = gradient.formula(grads if grads[1:] else grads[0], *arguments)
-            result = computed[gradient] if item is None else computed[gradient][item]
+            if (formula := gradient.formula) not in computed:
+                computed[formula] = formula(grads if grads[1:] else grads[0], *arguments)
+            result = computed[formula] if item is None else computed[formula][item]
             results.append(result.real if result.is_complex() and not is_complex else result)
         return None, *results
 

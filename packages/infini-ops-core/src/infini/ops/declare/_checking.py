@@ -28,7 +28,8 @@ def check(
         unclaimed = list(results)
         for position, is_output, switch in declaration.writable:
             name, given = declaration.parameters[position].name, values[position]
-            if is_output and (switch < 0 or values[switch]):
+            is_on = switch < 0 or isinstance(values[switch], torch.Tensor) or values[switch]
+            if is_output and is_on:
                 result = unclaimed.pop(0)
                 if given is not None:
                     check_output(name, given, result)

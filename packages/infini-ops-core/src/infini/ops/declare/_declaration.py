@@ -191,6 +191,8 @@ class Gradient(NamedTuple):
     formula: Callable[..., Any]
     # The tensors to keep for it. Any other comes with only `shape` and `dim()`.
     reads: tuple[str, ...] = ()
+    # Its place in the result, where one run of `formula` gives those of several inputs.
+    part: int | None = None
 
 
 class Autocast(NamedTuple):

@@ -269,6 +269,18 @@ namespace causal_softmax {
 inline constexpr const char* kOperator = "causal_softmax";
 inline constexpr int kInput = 0, kOut = 1;
 }
+namespace rms_norm_backward {
+inline constexpr const char* kOperator = "rms_norm_backward";
+inline constexpr int kGrad = 0, kInput = 1, kWeight = 2, kEps = 3, kWeightOffset = 4, kInputGrad = 5, kWeightGrad = 6;
+}
+namespace swiglu_backward {
+inline constexpr const char* kOperator = "swiglu_backward";
+inline constexpr int kGrad = 0, kInput = 1, kGate = 2, kInputGrad = 3, kGateGrad = 4;
+}
+namespace cross_entropy_rows {
+inline constexpr const char* kOperator = "cross_entropy_rows";
+inline constexpr int kLogits = 0, kTarget = 1, kGrad = 2, kWeight = 3, kIgnoreIndex = 4, kLabelSmoothing = 5, kSoftcap = 6, kLosses = 7, kLogitsGrad = 8;
+}
 }  // namespace infini_ops::op
 #else
 #define INFINI_OPS_RELU_OPERATOR "relu"
@@ -403,4 +415,10 @@ enum { INFINI_OPS_SOFTMAX_INPUT, INFINI_OPS_SOFTMAX_DIM, INFINI_OPS_SOFTMAX_DTYP
 enum { INFINI_OPS_SCALED_SOFTMAX_INPUT, INFINI_OPS_SCALED_SOFTMAX_SCALE, INFINI_OPS_SCALED_SOFTMAX_OUT };
 #define INFINI_OPS_CAUSAL_SOFTMAX_OPERATOR "causal_softmax"
 enum { INFINI_OPS_CAUSAL_SOFTMAX_INPUT, INFINI_OPS_CAUSAL_SOFTMAX_OUT };
+#define INFINI_OPS_RMS_NORM_BACKWARD_OPERATOR "rms_norm_backward"
+enum { INFINI_OPS_RMS_NORM_BACKWARD_GRAD, INFINI_OPS_RMS_NORM_BACKWARD_INPUT, INFINI_OPS_RMS_NORM_BACKWARD_WEIGHT, INFINI_OPS_RMS_NORM_BACKWARD_EPS, INFINI_OPS_RMS_NORM_BACKWARD_WEIGHT_OFFSET, INFINI_OPS_RMS_NORM_BACKWARD_INPUT_GRAD, INFINI_OPS_RMS_NORM_BACKWARD_WEIGHT_GRAD };
+#define INFINI_OPS_SWIGLU_BACKWARD_OPERATOR "swiglu_backward"
+enum { INFINI_OPS_SWIGLU_BACKWARD_GRAD, INFINI_OPS_SWIGLU_BACKWARD_INPUT, INFINI_OPS_SWIGLU_BACKWARD_GATE, INFINI_OPS_SWIGLU_BACKWARD_INPUT_GRAD, INFINI_OPS_SWIGLU_BACKWARD_GATE_GRAD };
+#define INFINI_OPS_CROSS_ENTROPY_ROWS_OPERATOR "cross_entropy_rows"
+enum { INFINI_OPS_CROSS_ENTROPY_ROWS_LOGITS, INFINI_OPS_CROSS_ENTROPY_ROWS_TARGET, INFINI_OPS_CROSS_ENTROPY_ROWS_GRAD, INFINI_OPS_CROSS_ENTROPY_ROWS_WEIGHT, INFINI_OPS_CROSS_ENTROPY_ROWS_IGNORE_INDEX, INFINI_OPS_CROSS_ENTROPY_ROWS_LABEL_SMOOTHING, INFINI_OPS_CROSS_ENTROPY_ROWS_SOFTCAP, INFINI_OPS_CROSS_ENTROPY_ROWS_LOSSES, INFINI_OPS_CROSS_ENTROPY_ROWS_LOGITS_GRAD };
 #endif
