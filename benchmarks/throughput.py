@@ -24,10 +24,12 @@ CALLS = 10
 SAMPLES = 21
 
 
-def seconds(*functions: Callable[[], object], calls: int = CALLS, pause: float = 0) -> list[float]:
-    samples: list[list[float]] = [[] for _ in functions]
-    for turn in range(SAMPLES):
-        sides = list(zip(functions, samples, strict=True))
+def seconds(
+    *functions: Callable[[], object], calls: int = CALLS, pause: float = 0, samples: int = SAMPLES
+) -> list[float]:
+    taken: list[list[float]] = [[] for _ in functions]
+    for turn in range(samples):
+        sides = list(zip(functions, taken, strict=True))
         for function, times in sides if turn % 2 else reversed(sides):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             sleep(pause)
@@ -38,7 +40,7 @@ def seconds(*functions: Callable[[], object], calls: int = CALLS, pause: float =
             end.record()
             end.synchronize()
             times.append(start.elapsed_time(end) / 1e3 / calls)
-    return [statistics.median(times) for times in samples]
+    return [statistics.median(times) for times in taken]
 
 
 def slot_of(operator: Any, *arguments: Any) -> str:

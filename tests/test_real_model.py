@@ -71,3 +71,23 @@ def test_whisper_gives_the_same_tokens_and_scores():
 def test_a_model_is_found_by_its_name_on_the_hub():
     source = read_model(Path(SMALL))
     assert (source.dense.hidden, source.dtype, source.is_buildable) == (576, torch.bfloat16, True)
+
+
+def test_twenty_steps_of_training_follow_the_models_own_loss():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMALL)
+    text = Path(__file__).parents[1].joinpath("docs/architecture.md").read_text()
+    batches, curves = torch.tensor(tokenizer(text).input_ids[:320]).view(20, 1, 16), []
+    for is_ours in (True, False):
+        model = transformers.AutoModelForCausalLM.from_pretrained(SMALL, dtype=torch.float32)
+        if is_ours:
+            ops.accelerate(model, training=True)
+        optimizer, losses = torch.optim.AdamW(model.train().parameters(), 3e-5, fused=True), []
+        with ops.profile() as profile:
+            for tokens in batches:
+                losses.append(model(tokens, labels=tokens).loss)
+                losses[-1].backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        assert ("infini::linear_cross_entropy_rows" in profile.counts) == is_ours
+        curves.append(torch.stack(losses).detach())
+    assert_close(*curves, rtol=1e-3, atol=0)

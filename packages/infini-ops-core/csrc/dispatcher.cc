@@ -31,12 +31,20 @@ int TakeLowest(uint32_t& mask) {
   return std::move(results);
 }
 
+[[gnu::always_inline]] inline bool HasLazyBit(const Frame& frame) {
+  return frame.AnyTensor(
+      [](int, PyObject* tensor, const InfiniOpsTensor& layout) {
+        return TorchBridge::Get().HasLazyBit(tensor, layout);
+      });
+}
+
 }  // namespace
 
 Dispatcher::Dispatcher(py::handle declaration)
     : name_(declaration.attr("name").cast<std::string>()),
       range_name_("infini::" + name_),
-      range_id_(RangeId(range_name_)) {
+      range_id_(RangeId(range_name_)),
+      has_gradients_(IsTrue(declaration.attr("gradients"))) {
   for (py::handle parameter : declaration.attr("parameters")) {
     const int index = static_cast<int>(parameter_names_.size());
     if (index == kMaxParameters) throw py::value_error("too many parameters");
@@ -70,18 +78,18 @@ py::object Dispatcher::TryNatively(py::handle self, const Vectorcall& call) {
   }
   const int64_t bound = is_profiled ? Nanoseconds() : 0;
   if (!frame.Read(Admit::kPlainTensors)) return {};
-  if (torch.IsGradEnabled() &&
-      frame.AnyTensor([&](int, PyObject* tensor, const InfiniOpsTensor&) {
-        return torch.RequiresGrad(tensor);
-      })) {
-    return {};
-  }
   if (autocast_output_ >= 0 && frame.kinds[autocast_output_] == Kind::kNone &&
       frame.AnyTensor([&](int, PyObject*, const InfiniOpsTensor& layout) {
         return torch.MayAutocast(layout.device_type);
       }) &&
       !Autocast(self, frame, controls)) {
     return {};
+  }
+  if (torch.IsGradEnabled() &&
+      frame.AnyTensor([&](int, PyObject* tensor, const InfiniOpsTensor&) {
+        return torch.RequiresGrad(tensor);
+      })) {
+    return Record(self, frame, controls);
   }
   if (!is_profiled) return Dispatch<false>(self, frame, controls);
 
@@ -108,6 +116,17 @@ py::object Dispatcher::TryNatively(py::handle self, const Vectorcall& call) {
     ++index;
   }
   return true;
+}
+
+[[gnu::cold]] py::object Dispatcher::Record(py::handle self, const Frame& frame,
+                                            const Controls& controls) const {
+  if (!has_gradients_ || controls.stream != Py_None || HasLazyBit(frame))
+    return {};
+  static PyObject* const name = Intern("_record");
+  const TorchBridge::ProfilerScope in_torch(range_name_);
+  py::object result = Invoke(Attribute(self, name), frame.AsTuple(),
+                             controls.config, controls.implementation_index);
+  return result.is_none() ? py::object() : result;
 }
 
 py::object Dispatcher::CallBelowTorch(py::handle self,
@@ -146,13 +165,7 @@ py::object Dispatcher::Dispatch(py::handle self, Frame& frame,
   for (;;) {
     std::shared_ptr<Plan> plan = cache_.Find<kProfiled>(key);
     const bool cached = plan != nullptr;
-    if (!(cached && plan->runs_in_torch()) &&
-        frame.AnyTensor(
-            [](int, PyObject* tensor, const InfiniOpsTensor& layout) {
-              return TorchBridge::Get().HasLazyBit(tensor, layout);
-            })) {
-      return {};
-    }
+    if (!(cached && plan->runs_in_torch()) && HasLazyBit(frame)) return {};
     if (!cached) {
       const Range<kProfiled> range(kConstructRange);
       plan = Build(self, key, controls);

@@ -30,8 +30,10 @@ class Dispatcher {
   PlanCache& cache() { return cache_; }
 
  private:
-  // Both return a null object if the call is one for `torch.ops.infini`.
+  // These return a null object if the call is one for `torch.ops.infini`.
   py::object TryNatively(py::handle self, const Vectorcall& call);
+  py::object Record(py::handle self, const Frame& frame,
+                    const Controls& controls) const;
   template <bool kProfiled>
   py::object Dispatch(py::handle self, Frame& frame, const Controls& controls);
 
@@ -50,6 +52,7 @@ class Dispatcher {
   std::string name_;
   std::string range_name_;  // As its operator in `torch.ops`.
   int range_id_;
+  bool has_gradients_;
   std::vector<std::string> parameter_names_;
   uint32_t keyed_values_ = 0;
   uint32_t in_place_inputs_ = 0;

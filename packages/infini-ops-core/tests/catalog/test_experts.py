@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import infini.ops as ops
-from support import UNSANITIZED_TARGETS, capture
+from support import DEVICES, UNSANITIZED_TARGETS, Target, capture
 from support.layouts import LAYOUTS
 
 NAN, INF = math.nan, math.inf
@@ -90,7 +90,9 @@ def test_experts_on_other_ranks_add_nothing(target, name):
         assert_near(actual, expected)
 
 
-def test_gradients_are_finite_and_zero_for_an_unused_expert(target):
+@pytest.mark.parametrize("device", DEVICES)
+def test_gradients_are_finite_and_zero_for_an_unused_expert(device):
+    target = Target(device)
     x, w1, w2, weights, _ = experts_of(target, 2, 2, 16, 8, 2)
     leaves = [tensor.requires_grad_() for tensor in (x, w1, w2, weights)]
     target.call("fused_experts", *leaves, ints(target, [[0, -1], [-1, -1]])).sum().backward()

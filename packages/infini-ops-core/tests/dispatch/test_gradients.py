@@ -20,11 +20,15 @@ DIFFERENTIABLE = (
     *BASIC,
     *("relu", "sigmoid", "silu", "gelu", "swiglu", "add_rms_norm"),
     *("softmax", "scaled_softmax", "causal_softmax", SDPA),
+    *("layer_norm", "gelu_and_mul", "rms_norm_gated", "grouped_mm", "grouped_outer"),
+    "fused_experts",
     *(name for name, declaration in DECLARATIONS.items() if declaration.differentiates_reference),
 )
 OF_INTEGERS = ("moe_align_block_size", "get_cutlass_moe_mm_data")
 OF_INTEGERS += ("gptq_marlin_repack", "awq_marlin_repack")
-IN_PART = ("dequantized_linear",)  # Tested with the quantised weights.
+# These have a gradient in some of their forms, and tests of their own.
+IN_PART = ("dequantized_linear", "embedding", "fused_rotary", "rotary_embedding")
+IN_PART += ("flash_attn_varlen_func", "flash_attn_with_kvcache", "fused_add_rms_norm")
 
 
 def samples(name, dtype, device="cpu"):
@@ -79,6 +83,28 @@ def test_complex_gradcheck(name):
         if "rounding_mode" not in keywords:
             scales = {key: 0.5 - 2j for key in ("alpha", "beta") if key in keywords}
             check_gradients(name, keywords | scales, second=False)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("width", [4, 6])
+def test_rotary_and_embedding_gradcheck(interleaved, width):
+    q, k, angles = torch.randn(3, 2, 3, 2, 6, dtype=torch.float64)
+    cos, sin = angles[..., :width].unbind(2)
+    leaves, ids = (q.requires_grad_(), k.requires_grad_()), torch.tensor([2, 0, 2])
+    for function in (
+        lambda q, k: ops.fused_rotary(q, k, cos, sin, interleaved),
+        lambda q, k: ops.embedding(ids, (q * k)[0, :, 0]),
+    ):
+        assert gradcheck(function, leaves, fast_mode=True)
+        assert gradgradcheck(function, leaves, fast_mode=True)
+
+
+def test_plain_tensors_are_recorded_without_torchs_dispatcher(monkeypatch):
+    monkeypatch.setattr(type(ops.rms_norm), "_divert", None)
+    x = torch.randn(3, 4, requires_grad=True)
+    with torch.autocast("cpu"):
+        result = ops.linear(ops.rms_norm(x, x[0], implementation_index=8), x)
+    assert (result.dtype, torch.autograd.grad(result.sum(), x)[0].shape) == (torch.bfloat16, (3, 4))
 
 
 def test_real_inputs_of_complex_results():

@@ -6,7 +6,7 @@ import dataclasses
 import importlib.metadata
 
 from infini.ops.plugin import Backend, Implementation, Library, hookimpl
-from infini_ops_nvidia import _attention, _sampling
+from infini_ops_nvidia import _attention, _attention_backward, _sampling
 from infini_ops_nvidia._system import LIBRARY_PATH, CudaRuntime, is_supported, why_unavailable
 
 # Their kernels are slow on a prompt, so only a measurement picks them.
@@ -33,4 +33,5 @@ def infini_ops_implementations() -> list[Implementation]:
         dataclasses.replace(each, unmeasured=False) if each.operator in _FOR_FEW_TOKENS else each
         for each in library.implementations("cuda", "cublaslt")
     ]
-    return [*map(_sampling.with_conversions, compiled), *_attention.IMPLEMENTATIONS]
+    torchs = *_attention.IMPLEMENTATIONS, *_attention_backward.IMPLEMENTATIONS
+    return [*map(_sampling.with_conversions, compiled), *torchs]

@@ -1148,6 +1148,7 @@ def rms_norm_backward(
     weight: Tensor | None,
     eps: complex = 1e-06,
     weight_offset: float = 0.0,
+    residual_grad: Tensor | None = None,
     input_grad: Tensor | None = None,
     weight_grad: Tensor | None = None,
     **controls: Unpack[_Controls],
@@ -1156,17 +1157,101 @@ def rms_norm_backward(
 
 class RmsNormBackward(OperatorClass): ...
 
-def swiglu_backward(
+def layer_norm_backward(
+    grad: Tensor,
+    input: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: complex = 1e-05,
+    input_grad: Tensor | None = None,
+    weight_grad: Tensor | None = None,
+    bias_grad: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> Any:
+    """Computes the gradients of `layer_norm`'s `input`, `weight` and `bias`, over the last
+    dimension."""
+
+class LayerNormBackward(OperatorClass): ...
+
+def gated_activation_backward(
     grad: Tensor,
     input: Tensor,
     gate: Tensor,
+    activation: str = "silu",
     input_grad: Tensor | None = None,
     gate_grad: Tensor | None = None,
     **controls: Unpack[_Controls],
 ) -> tuple[Tensor, Tensor]:
-    """Computes the gradients of `swiglu`'s `input` and `gate`, from that of its result."""
+    """Computes the gradients of `input` and `gate`, from that of `input * activation(gate)`."""
 
-class SwigluBackward(OperatorClass): ...
+class GatedActivationBackward(OperatorClass): ...
+
+def softmax_backward(
+    grad: Tensor,
+    result: Tensor,
+    dim: int = -1,
+    scale: complex = 1,
+    causal: bool | int = False,
+    out: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> Tensor:
+    """Computes the gradient of any softmax's `input`, from its `result` and the gradient of
+    that."""
+
+class SoftmaxBackward(OperatorClass): ...
+
+def embedding_backward(
+    grad: Tensor,
+    input: Tensor,
+    rows: int,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool | int = False,
+    out: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> Tensor:
+    """Computes the gradient of `embedding`'s `weight`, which has so many `rows`."""
+
+class EmbeddingBackward(OperatorClass): ...
+
+def grouped_outer(
+    mat_a: Tensor,
+    mat_b: Tensor,
+    offs: Tensor,
+    out: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> Tensor:
+    """Computes `mat_a[rows].T @ mat_b[rows]` for the rows of each group: `grouped_mm`'s
+    gradient."""
+
+class GroupedOuter(OperatorClass): ...
+
+def flash_attn_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    result: Tensor,
+    softmax_lse: Tensor,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | Tensor = 0,
+    max_seqlen_k: int | Tensor = 0,
+    alibi_slopes: Tensor | None = None,
+    softmax_scale: complex | None = None,
+    causal: bool | int = False,
+    window_size: tuple[int, int] | list[int] | None = (-1, -1),
+    softcap: float | None = 0,
+    deterministic: bool | int = False,
+    lse_grad: Tensor | None = None,
+    q_grad: Tensor | None = None,
+    k_grad: Tensor | None = None,
+    v_grad: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Computes the gradients of `q`, `k` and `v`, from an attention's `result` and
+    `softmax_lse`."""
+
+class FlashAttnBackward(OperatorClass): ...
 
 def cross_entropy_rows(
     logits: Tensor,
@@ -1184,3 +1269,27 @@ def cross_entropy_rows(
     `logits`."""
 
 class CrossEntropyRows(OperatorClass): ...
+
+def linear_cross_entropy_rows(
+    input: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    target: Tensor,
+    grad: Tensor | None = None,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    softcap: float = 0.0,
+    of_input: bool | int = False,
+    of_linear_weight: bool | int = False,
+    of_linear_bias: bool | int = False,
+    losses: Tensor | None = None,
+    input_grad: Tensor | None = None,
+    linear_weight_grad: Tensor | None = None,
+    linear_bias_grad: Tensor | None = None,
+    **controls: Unpack[_Controls],
+) -> Any:
+    """Computes `cross_entropy_rows` of a linear's logits, and the gradients that its flags ask
+    for."""
+
+class LinearCrossEntropyRows(OperatorClass): ...

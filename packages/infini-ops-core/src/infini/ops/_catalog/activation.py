@@ -18,7 +18,7 @@ from infini.ops._catalog.common.requirements import (
     require_rows,
     require_shape,
 )
-from infini.ops._catalog.common.shorthand import always, scale_of
+from infini.ops._catalog.common.shorthand import always, scale_of, shared_gradients
 from infini.ops._errors import ArgumentValueError
 from infini.ops.declare import (
     Accuracy,
@@ -86,20 +86,25 @@ def _gelu_gradient(grad: Tensor, input: Tensor, approximate: str, out: Any) -> A
     return torch.ops.aten.gelu_backward(grad, input, approximate=approximate)
 
 
+def _gradient_of_halves(grad: Tensor, input: Tensor, activation: str) -> Tensor:
+    gate, value = input.tensor_split(2, -1)
+    if torch.is_grad_enabled() or type(input) is not Tensor:  # Tracers would copy to the views.
+        return torch.cat(ops.gated_activation_backward(grad, value, gate, activation)[::-1], -1)
+    both = input.new_empty(input.shape)
+    ops.gated_activation_backward(grad, value, gate, activation, *both.tensor_split(2, -1)[::-1])
+    return both
+
+
 def _silu_and_mul_gradient(grad: Tensor, input: Tensor, out: Any) -> Tensor:
-    half = input.shape[-1] // 2
-    gate, value = input[..., :half], input[..., half:]
-    return torch.cat((_silu_gradient(grad * value, gate), grad * silu(gate)), -1)
+    return _gradient_of_halves(grad, input, "silu")
+
+
+def _gelu_and_mul_gradient(grad: Tensor, input: Tensor, approximate: str, out: Any) -> Tensor:
+    return _gradient_of_halves(grad, input, "gelu_tanh" if approximate == "tanh" else "gelu")
 
 
 def _swiglu_gradients(grad: Tensor, input: Tensor, gate: Tensor, out: Any) -> Any:
-    return ops.swiglu_backward(grad, input, gate)
-
-
-_SWIGLU_GRADIENTS = {
-    name: Gradient(_swiglu_gradients, ("input", "gate"), part)
-    for part, name in enumerate(("input", "gate"))
-}
+    return ops.gated_activation_backward(grad, input, gate)
 
 
 def _samples(make: Make) -> Iterator[dict[str, Any]]:
@@ -229,7 +234,7 @@ DECLARATIONS = (
         _infer_swiglu,
         lambda input, gate: silu(widen(gate)).mul_(input),
         lambda input, gate, out: torch.mul(input, silu(gate), out=out),
-        _SWIGLU_GRADIENTS,
+        shared_gradients(_swiglu_gradients, ("input", "gate"), "input", "gate"),
         Parameter("gate", in_place=True),
         samples=lambda make: ({"input": make(*s), "gate": make(*s)} for s in _SHAPES),
     ),
@@ -261,6 +266,6 @@ DECLARATIONS = (
         flops=lambda input, approximate, out: 10 * out.numel(),
         eager=always(_gelu_and_mul),
         cases=lambda d: [Case("gelu_and_mul", scale_of(d).dtype, (scale_of(d).block,))],
-        differentiates_reference=True,
+        gradients={"input": Gradient(_gelu_and_mul_gradient, ("input",))},
     ),
 )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+import infini.ops as ops
 from infini.ops import _torch_probes
 from infini.ops._catalog.common.indexing import (
     integers,
@@ -29,6 +30,7 @@ from infini.ops.declare import (
     Accuracy,
     Call,
     Declaration,
+    Gradient,
     Kind,
     Make,
     Parameter,
@@ -93,6 +95,14 @@ def _direct(input: Tensor, weight: Tensor, _: Any, max_norm: Any, power: Any, *r
     rest[-1].copy_(look_up(input, weight))
 
 
+def _gradient(grad: Tensor, input: Tensor, weight: Any, padding_idx: Any, *rest: Any) -> Any:
+    rows, (by_frequency, is_sparse, _) = weight.shape[0], rest[2:]
+    padding = -1 if padding_idx is None else padding_idx % rows
+    if is_sparse:
+        return torch.ops.aten.embedding_backward(grad, input, rows, padding, by_frequency, True)
+    return ops.embedding_backward(grad, input, rows, padding, by_frequency)
+
+
 def _work(call: Call) -> Work:
     out = stored_bytes(call["out"])
     return Work(0, stored_bytes(call["input"]) + out + min(out, stored_bytes(call["weight"])))
@@ -129,5 +139,7 @@ DECLARATIONS = (
         valid_values=lambda generator, input, weight, *_: {
             "input": random_indices(generator, len(weight), input)
         },
+        gradients={"weight": Gradient(_gradient, ("input",))},
+        gradient_excludes=("max_norm",),
     ),
 )

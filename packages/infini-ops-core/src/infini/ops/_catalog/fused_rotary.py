@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import infini.ops as ops
 from infini.ops._catalog.common.indexing import integers, shortened, shuffled
 from infini.ops._catalog.common.requirements import (
     require_indices,
@@ -15,7 +16,7 @@ from infini.ops._catalog.common.requirements import (
     require_real,
     require_shape,
 )
-from infini.ops._catalog.common.shorthand import always
+from infini.ops._catalog.common.shorthand import always, shared_gradients
 from infini.ops._catalog.kv_cache import write_caches
 from infini.ops._catalog.norm import EPS, WEIGHT_OFFSET, scaled_rms_norm
 from infini.ops._errors import ArgumentValueError
@@ -104,6 +105,12 @@ def _direct(*values: Any) -> None:
     a.key_out.copy_(key)
 
 
+def _gradients(grads: Any, _: Any, __: Any, cos: Tensor, sin: Tensor, *rest: Any) -> Any:
+    """The transposed rotation is one too, in which each element has its partner's sine, negated."""
+    pairs = sin.unflatten(2, (-1, 2)).flip(3) if rest[0] else sin.unflatten(2, (2, -1)).flip(2)
+    return ops.fused_rotary(grads[0], grads[1], cos, -pairs.flatten(2), rest[0])
+
+
 def _substitutes(*values: Any) -> dict[str, Tensor]:
     a = named(_PARAMETERS, values)
     if a.value is None:
@@ -166,5 +173,7 @@ DECLARATIONS = (
         flops=lambda query, key, *_: 7 * (query.numel() + key.numel()),
         substitutes=_substitutes,
         valid_values=_valid_values,
+        gradients=shared_gradients(_gradients, ("query", "key"), "cos", "sin"),
+        gradient_excludes=("query_weight", "key_weight", "value"),
     ),
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from infini.ops._catalog.common.requirements import (
     require_rows,
     require_shape,
 )
-from infini.ops._catalog.common.shorthand import always, scale_of
+from infini.ops._catalog.common.shorthand import always, scale_of, shared_gradients
 from infini.ops._errors import ArgumentValueError
 from infini.ops.declare import (
     Accuracy,
@@ -26,7 +26,6 @@ from infini.ops.declare import (
     Call,
     Case,
     Declaration,
-    Gradient,
     Kind,
     Make,
     Parameter,
@@ -90,31 +89,20 @@ def _norm_and_sum(
     return _weighted(normalize(total, eps), weight), total
 
 
-def input_gradient(grad: Tensor, input: Tensor, weight: Any, eps: float, *_: Any) -> Tensor:
-    wide, grad = widen(input), _weighted(widen(grad), weight)
-    scale = (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
-    norm = wide * scale
-    return (grad - norm * (grad * norm).mean(-1, keepdim=True)) * scale
-
-
-def _both_gradients(grad: Tensor, input: Tensor, weight: Any, eps: float, *rest: Any) -> Any:
+def _rms_gradients(grad: Tensor, input: Tensor, weight: Any, eps: float, *rest: Any) -> Any:
     found = ops.rms_norm_backward(grad, input, weight, eps, rest[-1])
     return (found,) if weight is None else found
 
 
-def _weight_gradient(grad: Tensor, input: Tensor, weight: Any, eps: float, *_: Any) -> Tensor:
-    return grad * normalize(input, eps)
+def _sum_gradients(grads: Any, _: Any, __: Any, weight: Any, eps: float, *outputs: Any) -> Any:
+    found: Any = ops.rms_norm_backward(grads[0], outputs[1], weight, eps, residual_grad=grads[1])
+    return (found, found) if weight is None else (found[0], *found)
 
 
-def _of_sum(formula: Callable[..., Tensor], grads: Any, arguments: Any) -> Tensor:
-    _, _, weight, eps, _, total = arguments
-    return formula(grads[0], total, weight, eps)
-
-
-_ADDEND_GRADIENT = Gradient(
-    lambda grads, *arguments: _of_sum(input_gradient, grads, arguments) + grads[1],
-    ("weight", "residual_out"),
-)
+def _recorded_in_place(input: Tensor, residual: Tensor, weight: Any, epsilon: float) -> None:
+    result, total = ops.add_rms_norm(input, residual, weight, epsilon)
+    residual.copy_(total)
+    input.copy_(result)
 
 
 def _rms_norm_samples(make: Make) -> Iterator[dict[str, Any]]:
@@ -215,6 +203,16 @@ def _eager_layer_norm(call: Call) -> Run:
     return lambda input, weight, bias, eps, *_: torch.layer_norm(input, shape, weight, bias, eps)
 
 
+def _layer_gradients(
+    grad: Tensor, input: Tensor, weight: Any, bias: Any, eps: float, _: Any, given: Any
+) -> list[Any]:
+    rank, tensors = len(_normalized_shape(input, weight, bias, given)), (input, weight, bias)
+    flat: Any = [t if t is None or rank == 1 else t.flatten(-rank) for t in (grad, *tensors)]
+    found: Any = ops.layer_norm_backward(*flat, eps)  # type: ignore[call-overload]
+    rest = iter(found if isinstance(found, tuple) else (found,))
+    return [None if tensor is None else next(rest).view(tensor.shape) for tensor in tensors]
+
+
 def _layer_norm_sizes(input: Tensor, weight: Any, bias: Any, *rest: Any) -> dict[str, int]:
     rank = len(_normalized_shape(input, weight, bias, rest[-1]))
     return {"rows": bucket(input.shape[:-rank].numel()), "width": input.shape[-rank:].numel()}
@@ -241,6 +239,7 @@ def _rms_norm_cases(device: torch.device) -> list[Case]:
     return [Case("rms_norm", dtype, (shape, shape[1:])) for shape in (row, block)]
 
 
+_LAYER_INPUTS = ("input", "weight", "bias")
 _EPS_TRIALS = (1e-6, 2.5)
 _WEIGHT = Parameter("weight", nullable=True, nullable_since=2)
 EPS = Parameter("eps", Kind.NUMBER, 1e-6, trials=_EPS_TRIALS)
@@ -273,10 +272,7 @@ DECLARATIONS = (
         direct=_direct_rms_norm,
         eager=always(_eager_rms_norm),
         cases=_rms_norm_cases,
-        gradients={
-            name: Gradient(_both_gradients, ("input", "weight"), part)
-            for part, name in enumerate(("input", "weight"))
-        },
+        gradients=shared_gradients(_rms_gradients, ("input", "weight"), "input", "weight"),
         autocast=Autocast(widens_like="rms_norm"),
     ),
     Declaration(
@@ -301,14 +297,9 @@ DECLARATIONS = (
         short_forms=(ShortForm(("input", "residual", "weight", "out", "residual_out")),),
         details="The norm is of the sum as it is stored. `eps` may be `None`.",
         eager=always(_eager_add_rms_norm),
-        gradients={
-            "input": _ADDEND_GRADIENT,
-            "residual": _ADDEND_GRADIENT,
-            "weight": Gradient(
-                lambda grads, *arguments: _of_sum(_weight_gradient, grads, arguments),
-                ("residual_out",),
-            ),
-        },
+        gradients=shared_gradients(
+            _sum_gradients, ("input", "residual", "weight"), "weight", "residual_out"
+        ),
         autocast=Autocast(widens_like="rms_norm", promotes=("input", "residual")),
     ),
     Declaration(
@@ -327,6 +318,7 @@ DECLARATIONS = (
         accuracy=Accuracy.POINTWISE,
         samples=lambda make: _sum_samples(make, "epsilon"),
         eager=always(_eager_fused),
+        recorded=_recorded_in_place,
     ),
     Declaration(
         "layer_norm",
@@ -355,7 +347,7 @@ DECLARATIONS = (
         flops=lambda input, *_: 7 * input.numel(),
         eager=_eager_layer_norm,
         cases=_layer_norm_cases,
-        differentiates_reference=True,
+        gradients=shared_gradients(_layer_gradients, _LAYER_INPUTS, *_LAYER_INPUTS),
         autocast=Autocast(widens_like="layer_norm"),
     ),
 )

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import infini.ops as ops
 from infini.ops._catalog.common.indexing import (
     integers,
     random_indices,
@@ -21,7 +22,7 @@ from infini.ops._catalog.common.requirements import (
     require_shape,
 )
 from infini.ops._catalog.common.shorthand import added
-from infini.ops._errors import ArgumentValueError
+from infini.ops._errors import ArgumentValueError, UnsupportedError
 from infini.ops.declare import (
     Accuracy,
     Call,
@@ -37,6 +38,18 @@ from infini.ops.declare._dtypes import widen
 from infini.ops.declare._sizes import bucket, stored_bytes
 
 _AXES = 3
+_PARAMETERS = (
+    Parameter("positions"),
+    Parameter("query", mutated=True),
+    Parameter("key", nullable=True, mutated=True),
+    Parameter("cos_sin_cache"),
+    Parameter("head_size", Kind.INTEGER),
+    Parameter("is_neox", Kind.FLAG),
+    Parameter("rope_dim_offset", Kind.INTEGER, 0),
+    Parameter("inverse", Kind.FLAG, False),
+    added("mrope_section", Kind.INTEGERS),
+    added("mrope_interleaved", Kind.FLAG, False),
+)
 
 
 def _infer_rotary(
@@ -136,6 +149,33 @@ def _rotary_reference(
     return tuple(results)
 
 
+class _Rotated(torch.autograd.Function):
+    """A copy of some heads, rotated. Its gradient is the inverse rotation."""
+
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, positions: Tensor, cache: Tensor, settings: Any) -> Tensor:
+        ctx.save_for_backward(positions, cache)
+        ctx.settings = settings | {"inverse": not settings["inverse"]}
+        heads = heads.clone()
+        ops.rotary_embedding(positions, heads, None, cache, **settings)
+        return heads
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _rotated(grad, *ctx.saved_tensors, ctx.settings), None, None, None
+
+
+_rotated: Any = _Rotated.apply
+
+
+def _recorded(positions: Tensor, query: Tensor, key: Any, cache: Tensor, *rest: Any) -> None:
+    if cache.requires_grad:
+        raise UnsupportedError("`rotary_embedding`: `cos_sin_cache` gets no gradient; detach it")
+    settings = {p.name: value for p, value in zip(_PARAMETERS[4:], rest, strict=True)}
+    for heads in (query,) if key is None else (query, key):
+        heads.copy_(_rotated(heads, positions, cache, settings))
+
+
 def _rotary_sizes(positions: Tensor, query: Tensor, key: Any, cache: Tensor, *rest: Any) -> Any:
     positions = positions if rest[-2] is None else positions[0]
     widths = [0 if t is None else t.shape[positions.dim() :].numel() for t in (query, key)]
@@ -216,18 +256,7 @@ DECLARATIONS = (
     Declaration(
         "rotary_embedding",
         "the rotation of each head of `query` and `key` by its position, in place",
-        (
-            Parameter("positions"),
-            Parameter("query", mutated=True),
-            Parameter("key", nullable=True, mutated=True),
-            Parameter("cos_sin_cache"),
-            Parameter("head_size", Kind.INTEGER),
-            Parameter("is_neox", Kind.FLAG),
-            Parameter("rope_dim_offset", Kind.INTEGER, 0),
-            Parameter("inverse", Kind.FLAG, False),
-            added("mrope_section", Kind.INTEGERS),
-            added("mrope_interleaved", Kind.FLAG, False),
-        ),
+        _PARAMETERS,
         infer=_infer_rotary,
         reference=_rotary_reference,
         sizes=_rotary_sizes,
@@ -246,5 +275,6 @@ DECLARATIONS = (
         eager=_eager,
         substitutes=lambda positions, query, key, cache, *_: {"cos_sin_cache": cache[:4096]},
         valid_values=_rotary_values,
+        recorded=_recorded,
     ),
 )

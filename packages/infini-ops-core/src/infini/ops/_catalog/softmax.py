@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+import infini.ops as ops
 from infini.ops._catalog.common.requirements import (
     require_dimension,
     require_floating,
@@ -45,8 +46,13 @@ def _infer_softmax(input: Tensor, dim: int, dtype: torch.dtype | None, out: Any)
     return (Result(input.shape, dtype or input.dtype),)
 
 
-def _gradient(grad: Tensor, out: Tensor, dim: int = -1) -> Tensor:
-    return torch._softmax_backward_data(grad, out, dim, out.dtype)
+def _gradient(settings: Callable[..., dict[str, Any]]) -> dict[str, Gradient]:
+    """`settings` takes the arguments between `input` and `out`."""
+
+    def formula(grad: Tensor, input: Any, *rest: Any) -> Tensor:
+        return ops.softmax_backward(grad, rest[-1], **settings(*rest[:-1]))
+
+    return {"input": Gradient(formula, ("out",))}
 
 
 def _softmax_samples(make: Make) -> Iterator[dict[str, Any]]:
@@ -69,19 +75,14 @@ def _infer_causal(input: Tensor, out: Any) -> tuple[Result]:
     return (Result(input.shape, input.dtype),)
 
 
-def _hidden(scores: Tensor) -> Tensor:
+def hidden_columns(scores: Tensor) -> Tensor:
     queries, keys = scores.shape[-2:]
     return scores.new_ones((queries, keys), dtype=torch.bool).triu_(1 + keys - queries)
 
 
 def _causal_reference(input: Tensor, out: Tensor) -> tuple[Tensor]:
-    hidden = _hidden(input)
+    hidden = hidden_columns(input)
     return (widen(input).masked_fill(hidden, -math.inf).softmax(-1).masked_fill_(hidden, 0),)
-
-
-def _causal_gradient(grad: Tensor, input: Any, out: Tensor) -> Tensor:
-    """A hidden column's gradient may be infinite, as that of `log(out)` is."""
-    return _gradient(grad.masked_fill(_hidden(out), 0), out)
 
 
 def _causal_samples(make: Make) -> Iterator[dict[str, Any]]:
@@ -90,7 +91,7 @@ def _causal_samples(make: Make) -> Iterator[dict[str, Any]]:
 
 
 def _eager_causal(call: Call) -> Run:
-    hidden = _hidden(call["input"])
+    hidden = hidden_columns(call["input"])
     return lambda input, out: input.masked_fill(hidden, -math.inf).softmax(-1)
 
 
@@ -114,11 +115,7 @@ DECLARATIONS = (
         accuracy=Accuracy.POINTWISE,
         samples=_softmax_samples,
         eager=always(lambda input, dim, dtype, out: input.softmax(dim, dtype)),
-        gradients={
-            "input": Gradient(
-                lambda grad, input, dim, dtype, out: _gradient(grad, out, dim), ("out",)
-            )
-        },
+        gradients=_gradient(lambda dim, dtype: {"dim": dim}),
         autocast=_AUTOCAST,
     ),
     Declaration(
@@ -132,11 +129,7 @@ DECLARATIONS = (
         accuracy=Accuracy.POINTWISE,
         samples=lambda make: ({"input": make(*shape), "scale": 0.7} for shape in _SHAPES),
         eager=always(lambda input, scale, out: (input * scale).softmax(-1)),
-        gradients={
-            "input": Gradient(
-                lambda grad, input, scale, out: _gradient(grad, out) * scale, ("out",)
-            )
-        },
+        gradients=_gradient(lambda scale: {"scale": scale}),
         autocast=_AUTOCAST,
     ),
     Declaration(
@@ -151,7 +144,7 @@ DECLARATIONS = (
         samples=_causal_samples,
         details="A row with none is zeros.",
         eager=_eager_causal,
-        gradients={"input": Gradient(_causal_gradient, ("out",))},
+        gradients=_gradient(lambda: {"causal": True}),
         autocast=_AUTOCAST,
     ),
 )

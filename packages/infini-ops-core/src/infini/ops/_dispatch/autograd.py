@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,8 +12,10 @@ from torch.autograd import forward_ad
 
 from infini.ops import _torch_probes
 from infini.ops._errors import UnsupportedError
-from infini.ops.declare._declaration import Declaration, Kind, Parameter
+from infini.ops.declare._declaration import Declaration, Gradient, Kind, Parameter
 from infini.ops.declare._inference import map_tensors
+
+Run = Callable[[Sequence[Any]], Any]  # Makes a call below autograd, from all its values.
 
 
 def needs_gradient(declaration: Declaration, values: Sequence[Any], allocates: bool) -> bool:
@@ -25,16 +28,29 @@ def needs_gradient(declaration: Declaration, values: Sequence[Any], allocates: b
                 f"`{parameter.name}` has a tangent; pass its primal"
             )
         if tensor.requires_grad and torch.is_grad_enabled():
-            _require_differentiable(declaration, parameter, tensor, allocates)
+            _require_differentiable(declaration, values, parameter, tensor, allocates)
             needs = True
     return needs
 
 
+def _excluded(declaration: Declaration, values: Sequence[Any]) -> str | None:
+    for name in declaration.gradient_excludes:
+        if values[declaration.positions[name]] is not None:
+            return name
+    return None
+
+
 def _require_differentiable(
-    declaration: Declaration, parameter: Parameter, tensor: Tensor, allocates: bool
+    declaration: Declaration,
+    values: Sequence[Any],
+    parameter: Parameter,
+    tensor: Tensor,
+    allocates: bool,
 ) -> None:
     if not (declaration.gradients or declaration.recorded or declaration.differentiates_reference):
         when, remedy = "", "call it under `torch.no_grad()`, or detach the tensor"
+    elif name := _excluded(declaration, values):
+        when, remedy = f" with `{name}`", "omit that, or call it under `torch.no_grad()`"
     elif declaration.gradients and parameter.name not in declaration.gradients and allocates:
         when, remedy = " in this argument", "detach it"
     elif not allocates:
@@ -59,9 +75,37 @@ class _Outline(NamedTuple):
 
 
 def _outline(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_outline(item) for item in value]
-    return _Outline(value.shape) if isinstance(value, Tensor) else value
+    if isinstance(value, Tensor):
+        return _Outline(value.shape)
+    if type(value) in (list, tuple) and value and isinstance(value[0], Tensor):
+        return [_Outline(item.shape) for item in value]
+    return value
+
+
+class _Recipe(NamedTuple):
+    """What is the same for all calls in which the same tensors need a gradient."""
+
+    # For each tensor: its gradient, whether it is complex, and its place in the formula's result.
+    inputs: list[tuple[Gradient | None, bool, int | None]]
+    kept: list[int]
+    outputs: list[int] | None  # Unless other arguments decide which exist.
+
+
+@functools.lru_cache(maxsize=1024)
+def _recipe(declaration: Declaration, *tensors: tuple[Parameter, bool, bool]) -> _Recipe | None:
+    """From each tensor's parameter, whether it needs a gradient and whether it is complex."""
+    inputs, kept, items = [], set[str](), dict[str, int]()
+    for parameter, needs, is_complex in tensors:
+        gradient = declaration.gradients.get(parameter.name) if needs else None
+        if parameter.is_output or (needs and gradient is None):
+            return None
+        item = items[parameter.name] = items.get(parameter.name, -1) + 1
+        part = gradient.part if gradient else None
+        inputs.append((gradient, is_complex, item if parameter.kind is Kind.TENSORS else part))
+        kept.update(gradient.reads if gradient else ())
+    switches = {position: flag for position, is_output, flag in declaration.writable if is_output}
+    outputs = [*switches] if max(switches.values(), default=-1) < 0 else None
+    return _Recipe(inputs, sorted(declaration.positions[name] for name in kept), outputs)
 
 
 class InfiniOps(torch.autograd.Function):
@@ -69,35 +113,29 @@ class InfiniOps(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, call: tuple[Declaration, Sequence[Any], Callable[[], Any]], *inputs: Tensor
+        ctx: Any, call: tuple[Declaration, Sequence[Any], Run, _Recipe], *inputs: Tensor
     ) -> Any:
-        declaration, values, run = call
-        result = run()
+        declaration, values, run, recipe = call
+        result = run(values)
         arguments = list(values[: len(declaration.canonical)])
-        outputs = result if isinstance(result, tuple) else (result,)
-        for position, output in zip(declaration.outputs(values), outputs, strict=True):
-            arguments[position] = output
-        ctx.inputs, kept, items = [], set[str](), dict[str, int]()
-        for parameter, tensor in declaration.tensors(values):
-            gradient = declaration.gradients[parameter.name] if tensor.requires_grad else None
-            item = items[parameter.name] = items.get(parameter.name, -1) + 1
-            is_listed, part = parameter.kind is Kind.TENSORS, gradient and gradient.part
-            ctx.inputs.append((gradient, tensor.is_complex(), item if is_listed else part))
-            kept.update(gradient.reads if gradient else ())
-        positions = sorted(declaration.positions[name] for name in kept)
-        ctx.kept = [position for position in positions if isinstance(arguments[position], Tensor)]
-        ctx.save_for_backward(*(arguments[position] for position in ctx.kept))
-        ctx.arguments = _outline(arguments)
+        positions = recipe.outputs or declaration.outputs(values)
+        for index, output in enumerate(result if type(result) is tuple else (result,)):
+            arguments[positions[index]] = output
+        kept = [position for position in recipe.kept if isinstance(arguments[position], Tensor)]
+        ctx.save_for_backward(*[arguments[position] for position in kept])
+        ctx.state = recipe.inputs, kept, [*map(_outline, arguments)]
+        if declaration.gradient_flag:
+            ctx.set_materialize_grads(False)
         return result
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        arguments = list(ctx.arguments)
-        for position, tensor in zip(ctx.kept, ctx.saved_tensors, strict=True):
+        inputs, kept, (*arguments,) = ctx.state
+        for position, tensor in zip(kept, ctx.saved_tensors, strict=True):
             arguments[position] = tensor
         computed: dict[object, Any] = {}
         results: list[Tensor | None] = []
-        for gradient, is_complex, item in ctx.inputs:
+        for gradient, is_complex, item in inputs:
             if gradient is None:
                 results.append(None)
                 continue
@@ -112,11 +150,9 @@ class InfiniOpsRerun(torch.autograd.Function):
     """Keeps the inputs, and differentiates the reference on them."""
 
     @staticmethod
-    def forward(
-        ctx: Any, call: tuple[Declaration, Sequence[Any], Callable[[], Any]], *inputs: Tensor
-    ) -> Any:
+    def forward(ctx: Any, call: tuple[Declaration, Sequence[Any], Run], *inputs: Tensor) -> Any:
         declaration, values, run = call
-        result = run()
+        result = run(values)
         outputs = result if isinstance(result, tuple) else (result,)
         ctx.declaration = declaration
         ctx.values = map_tensors(lambda tensor: _Outline(tensor.shape), values)
@@ -155,11 +191,23 @@ def _filled(values: Sequence[Any], tensors: Iterator[Tensor]) -> list[Any]:
     return list(map(fill, values))
 
 
-def record(declaration: Declaration, values: Sequence[Any], run: Callable[[], Any]) -> Any:
-    """`run` makes the call below autograd."""
-    inputs = [tensor for _, tensor in declaration.tensors(values)]
-    # `Function.apply` would hand it to `vmap` again, which has already split the batch.
-    base: Any = super(
-        torch.autograd.Function, InfiniOps if declaration.gradients else InfiniOpsRerun
-    )
-    return base.apply((declaration, values, run), *inputs)
+# `Function.apply` would hand a call to `vmap` again, which has already split the batch.
+_apply, _apply_rerun = (
+    super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
+    for function in (InfiniOps, InfiniOpsRerun)
+)
+
+
+def record(declaration: Declaration, values: Sequence[Any], run: Run) -> Any:
+    """`None` for a call that `needs_gradient` refuses."""
+    tensors = declaration.tensors(values)
+    inputs = [tensor for _, tensor in tensors]
+    if not declaration.gradients:
+        return _apply_rerun((declaration, values, run), *inputs)
+    recipe = _recipe(declaration, *[(p, t.requires_grad, t.is_complex()) for p, t in tensors])
+    if recipe is None or _excluded(declaration, values):
+        return None
+    if (flag := declaration.gradient_flag) and not values[place := declaration.positions[flag]]:
+        flagged = (*values[:place], True, *values[place + 1 :])
+        return _apply((declaration, flagged, run, recipe), *inputs)[0]
+    return _apply((declaration, values, run, recipe), *inputs)

@@ -13,6 +13,7 @@ import torch
 import infini.ops as ops
 from infini.ops import _native, _torch_probes
 from infini.ops._config import Config, resolve_config
+from infini.ops._dispatch.autograd import record
 from infini.ops._dispatch.planning import on_stream, planner
 from infini.ops._dispatch.torch_library import as_returned, call_through_torch
 from infini.ops.declare._autocast import autocast
@@ -123,6 +124,13 @@ class Operator(_native.Operator):
         if stream is not None and _torch_probes.autocast_dtype(device.type):
             return None
         return autocast(self._declaration, values)
+
+    def _record(self, values: tuple[Any, ...], config: Any, implementation_index: Any) -> Any:
+        """An eager call of plain tensors that needs a gradient. `None` diverts it."""
+        if implementation_index is not None:
+            config = self._resolve_config(config, implementation_index)
+        below = _native.call_below_torch
+        return record(self._declaration, values, lambda given: below(self, given, config))
 
     def _check_memory(self, values: tuple[Any, ...]) -> None:
         check_memory(self._declaration, values)

@@ -157,7 +157,7 @@ class _Overload:
         self, declaration: Declaration, operator: _native.Operator, prefix: str, takes_outputs: bool
     ) -> None:
         self._declaration, self._operator, self._prefix = declaration, operator, prefix
-        self._name = _overload_name(prefix, takes_outputs)
+        self._name, self._takes_outputs = _overload_name(prefix, takes_outputs), takes_outputs
         self._parameters = [p for p in declaration.parameters if takes_outputs or not p.is_output]
         self._returns = len(declaration.parameters) - len(self._parameters)
         self._splits_operands = _lone_operand(declaration) < 0
@@ -271,17 +271,19 @@ class _Overload:
     def _differentiate(self, *args: Any, **controls: Any) -> Any:
         declaration, values = self._declaration, self._values(args)
 
-        def run() -> Any:
+        def run(given: Sequence[Any]) -> Any:
+            with torch._C._AutoDispatchBelowAutograd():
+                return call_through_torch(declaration, given, {"config": Config(**controls)})
+
+        if not needs_gradient(declaration, values, not self._takes_outputs):
             with torch._C._AutoDispatchBelowAutograd():
                 return self._call_again(args, controls)
-
-        if not needs_gradient(declaration, values, allocates=self._returns > 0):
-            return run()
         if declaration.differentiates_reference and not _has_rivals(declaration, values, controls):
             with _torch_probes.without_autocast():
                 return self._padded(_new_results(declaration, values))
         if declaration.recorded is None:
-            return record(declaration, values, run)
+            made = record(declaration, values, run)
+            return self._padded(made if isinstance(made, tuple) else (made,))
         if controls.get("strict") and controls.get("implementation_index") not in (
             None,
             TORCH_SLOT,

@@ -27,12 +27,13 @@ class Acceleration:
     Attributes:
         swapped: The name of each module that now runs on our operators, and what it computes.
             The attention function is under the name "attention", and `generate`'s loop under
-            "decoding".
+            "decoding", and in training the loss under "loss".
         left: The name of each that does not, or that `quantize` passed over, and why. "decoding"
             moves here after a `generate` that ran eagerly.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_training: bool = False) -> None:
+        self._is_training = is_training
         self.swapped: dict[str, str] = {}
         self.left: dict[str, str] = {}
         self._undoings: list[Callable[[], None]] = []
@@ -57,6 +58,7 @@ class Acceleration:
         if swap.method in vars(swap.module):
             self.left[name] = f"its `{swap.method}` has been replaced already"
         else:
+            swap.trains = self._is_training
             self._undoings.append(swap.install())
             self.swapped[name] = swap.role
 
@@ -67,6 +69,16 @@ class Acceleration:
         try:
             if expansion := latents.recognise(module):
                 self._install(name, expansion)
+        except Declined as reason:
+            self.left[name] = str(reason)
+
+    def _swap_loss(self, name: str, module: nn.Module) -> None:
+        from infini.ops._integrations.swaps import Declined
+        from infini.ops._integrations.transformers import loss
+
+        try:
+            if swap := loss.recognise(module):
+                self._install(name, swap)
         except Declined as reason:
             self.left[name] = str(reason)
 
@@ -86,7 +98,7 @@ class Acceleration:
         if _is_quantized(module):
             self.swapped[name] = module.role  # type: ignore[assignment]
             return
-        swap = layers.recognise(module)
+        swap = layers.recognise(module, self._is_training)
         if swap is None and _has_transformers():
             from infini.ops._integrations.transformers import (
                 attention_layer,
@@ -149,12 +161,14 @@ def accelerate(
     ignore: Sequence[str] = (),
     quantize_inputs: bool = False,
     kv_cache_dtype: str = "auto",
+    training: bool = False,
 ) -> Acceleration:
     """Runs what it recognises of any `nn.Module` on our operators, changing it in place.
 
     A transformers model's `generate` then replays one recorded, fused step: on a GPU, as a graph.
     With `kv_cache_dtype="fp8"`, that step keeps its keys and values in 8 bits.
-    Wherever gradients or autocast are on, the model still runs its own code.
+    Wherever gradients or autocast are on, the model runs its own code, unless `training` is set.
+    Then a language model that is given `labels` in training computes its logits only if asked.
 
     `quantize` is a scheme of `ops.quantize`, for the linears and experts that `ignore` does not
     name, by their full names or by `re:` and a pattern. Their original weights are dropped.
@@ -167,7 +181,7 @@ def accelerate(
     from infini.ops._integrations.swaps import Declined
 
     unquantized = {} if quantize is None else _quantize(model, quantize, ignore)
-    done, owners = Acceleration(), dict[str, Any]()
+    done, owners = Acceleration(training), dict[str, Any]()
     with probing(), collections_paused():
         for name, module in model.named_modules():
             is_model = hasattr(type(module), "_supports_sdpa")
@@ -180,6 +194,8 @@ def accelerate(
         from infini.ops._integrations.transformers import generation
 
         for name, module in model.named_modules():
+            if training:
+                done._swap_loss(f"{name}.loss".removeprefix("."), module)
             if generation.can_generate(module):
                 entry = f"{name}.decoding".removeprefix(".")
                 report = entry, done.swapped, done.left

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import infini.ops as ops
+from infini.ops import _torch_probes
+from infini.ops._integrations import training
 from infini.ops._integrations.probes import agree, attempt, noise, result_of, twin_with
 from infini.ops._integrations.swaps import (
     BOOKKEEPING,
@@ -58,12 +60,17 @@ class Layer(Swap):
 
     compute: Callable[..., Any]  # Takes the module first. `None` leaves the call to it.
 
+    def trained(self, module: Any, *args: Any) -> Any:
+        """In place of `compute` when gradients or autocast are on."""
+        return None
+
     def __call__(self, *args: Any, **keywords: Any) -> Any:
-        module = self.module
+        module, is_training = self.module, needs_torch()
         is_plain = len(args) == self.arity and not keywords and type(args[0]) is Tensor
-        if is_plain and not needs_torch() and self.is_intact(module):
+        if is_plain and (self.trains or not is_training) and self.is_intact(module):
             try:
-                if (result := self.compute(module, *args)) is not None:
+                compute = self.trained if is_training else self.compute
+                if (result := compute(module, *args)) is not None:
                     return result
             except REFUSALS:
                 pass
@@ -96,13 +103,18 @@ def forward_name(module: nn.Module) -> str:
     return f"{forward.__module__}.{getattr(forward, '__qualname__', '')}"
 
 
-class _Linear(Layer):
-    role = "linear"
+class Linear(Layer):
+    """It trains in torch, whose products are as fast and take less of the host's time."""
 
-    def __init__(self, module: Any) -> None:
+    role = "linear"
+    put_off: Callable[..., Any] | None = None  # While set, it takes the factors of a trained call.
+
+    def __init__(self, module: Any, is_training: bool = False) -> None:
         super().__init__(module)
         weight = module.weight
-        if type(weight) not in PLAIN_TENSORS or weight.dtype not in _FLOATS:
+        # FSDP makes it plain for each pass.
+        is_plain = type(weight) in PLAIN_TENSORS or (is_training and hasattr(weight, "placements"))
+        if not is_plain or weight.dtype not in _FLOATS:
             raise Declined("its weight is quantized, sharded or not yet made")
         self._settings, self._is_transposed = {}, LINEARS[forward_name(module)]
 
@@ -112,12 +124,44 @@ class _Linear(Layer):
             return None
         return ops.linear(input, weight.T if self._is_transposed else weight, bias)
 
+    def factors(self, module: Any) -> tuple[Tensor, Tensor | None] | None:
+        """The weight as `[N, K]`, and the bias, if they are plain tensors."""
+        weight, bias = module.weight, module.bias
+        if type(weight) not in PLAIN_TENSORS or not fits(bias, weight):
+            return None
+        return weight.T if self._is_transposed else weight, bias
+
+    def trained(self, module: Any, *args: Any) -> Any:
+        factors = None if self.put_off is None else self.factors(module)
+        return None if self.put_off is None or factors is None else self.put_off(*args, *factors)
+
+
+class _Embedding(Layer):
+    role = "embedding, in training"
+
+    def compute(self, module: Any, input: Tensor) -> None:
+        return None
+
+    def trained(self, module: Any, *args: Any) -> Any:
+        weight, (input,) = module.weight, args
+        is_plain = type(weight) in PLAIN_TENSORS and weight.requires_grad
+        if not is_plain or module.max_norm or module.sparse or module.scale_grad_by_freq:
+            return None
+        if torch.compiler.is_compiling() or not training.has_kernel(
+            "embedding_backward", weight.device
+        ):
+            return None
+        # Ours would give zeros for a bad index, where torch's stops.
+        torch._assert_async(((input >= 0) & (input < len(weight))).all())
+        return ops.embedding(input, weight, module.padding_idx)
+
 
 class _Norm(Layer):
     role = "norm"
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
+        self._dtypes = training.ResultDtypes()
         shapes = {name: p.shape for name, p in module._parameters.items() if p is not None}
         is_simple = len(shapes) <= 2 and len({*shapes.values()}) <= 1 and not module._buffers
         if is_simple and not module._modules and all(len(s) == 1 for s in shapes.values()):
@@ -159,13 +203,29 @@ class _Norm(Layer):
                 return False
         return getattr(theirs(input.bfloat16()), "dtype", None) is torch.bfloat16
 
-    def compute(self, module: Any, input: Tensor) -> Tensor | None:
-        weight, bias = [*(getattr(module, name) for name in self._names), None, None][:2]
-        if not (fits(weight, input) and fits(bias, input)):
-            return None
+    def _affine(self, module: Any) -> list[Any]:
+        return [*(getattr(module, name) for name in self._names), None, None][:2]
+
+    def _apply(self, input: Tensor, weight: Any, bias: Any) -> Tensor:
         if self._is_centred:
             return ops.layer_norm(input, weight, bias, self._eps)
         return ops.rms_norm(input, weight, self._eps, weight_offset=self._offset)
+
+    def compute(self, module: Any, input: Tensor) -> Tensor | None:
+        weight, bias = self._affine(module)
+        is_plain = fits(weight, input) and fits(bias, input)
+        return self._apply(input, weight, bias) if is_plain else None
+
+    def trained(self, module: Any, *args: Any) -> Any:
+        affine, (input,) = self._affine(module), args
+        if not torch._C._is_any_autocast_enabled() and all(fits(t, input) for t in affine):
+            return self._apply(input, *affine)
+        if torch.compiler.is_compiling() or not all(fits(t, t) for t in affine):
+            return None
+        dtype = self._dtypes.of(module, input)
+        with _torch_probes.without_autocast():
+            is_wider = dtype.itemsize > input.itemsize
+            return self._apply(input.to(dtype) if is_wider else input, *affine).to(dtype)
 
 
 class _GatedNorm(Layer):
@@ -194,6 +254,9 @@ class _GatedNorm(Layer):
         if gate is None or not (fits(module.weight, input) and fits(gate, input)):
             return None
         return ops.rms_norm_gated(input, gate, module.weight, eps=self._eps)
+
+    def trained(self, module: Any, *args: Any) -> Any:
+        return self.compute(module, *args)
 
 
 class _Activation(Layer):
@@ -266,12 +329,26 @@ class _GatedMLP(Layer):
         gate, up = products
         return last(ops.swiglu(up, gate) if kind == "silu" else ops.gelu(gate, kind) * up)
 
+    def trained(self, module: Any, *args: Any) -> Any:
+        *firsts, last = [getattr(module, name) for name in self._names]
+        products, kind = [linear(*args) for linear in firsts], self._kind_of_gate
+        gate, up = products if len(products) == 2 else products[0].chunk(2, -1)
+        if type(gate) is not Tensor or not fits(up, gate):
+            return last(_ACTIVATIONS[kind](gate) * up)
+        swap = last.__dict__.get("forward")
+        is_plain = isinstance(swap, Linear) and swap.is_intact(last) and not is_watched(last)
+        if is_plain and (factors := swap.factors(last)):
+            return training.gated_linear(kind, up, gate, *factors)
+        return last(training.gated_linear(kind, up, gate))
 
-def recognise(module: nn.Module) -> Swap | None:
+
+def recognise(module: nn.Module, is_training: bool = False) -> Swap | None:
     """Only a module whose name or parts suggest it is probed. Raises `Declined` if that fails."""
     name, children = type(module).__name__.lower(), module._modules
     if forward_name(module) in LINEARS:
-        return _Linear(module)
+        return Linear(module, is_training)
+    if is_training and type(module).forward is nn.Embedding.forward:
+        return _Embedding(module)
     if "norm" in name and not children:
         gated = _GatedNorm(module) if "gated" in name else None
         return gated if gated and gated.is_recognised(module) else _Norm(module)

@@ -65,6 +65,7 @@ class Swap:
 
     method = "forward"
     role = ""
+    trains = False  # It serves when gradients or autocast are on, too.
 
     def __init__(self, module: nn.Module) -> None:
         self._parts = own_state(module)

@@ -279,9 +279,13 @@ class Declaration(_Settled):
     # The rest is for calls that give no output. With none of the first three, it has no gradient.
     gradients: Mapping[str, Gradient] = field(default_factory=dict)
     # Runs in place of any slot when a gradient is needed, for autograd to record.
-    recorded: Callable[..., torch.Tensor] | None = None
+    recorded: Callable[..., torch.Tensor | None] | None = None
     # Its reference is differentiable, and is run again in the backward pass of another slot.
     differentiates_reference: bool = False
+    # A call that gives one of these parameters, which default to `None`, has no gradient.
+    gradient_excludes: tuple[str, ...] = ()
+    # The flag for further outputs that `gradients` read. Those of unused outputs are then `None`.
+    gradient_flag: str | None = None
     autocast: Autocast | None = None
     # By schema version: what of a call was refused before it, such as a dtype, or `None`.
     allowances: Mapping[int, Callable[..., str | None]] = field(default_factory=dict)

@@ -14,6 +14,7 @@ from infini.ops.plugin.triton import Launch, Options
 if TYPE_CHECKING:
     import triton.language as tl
 
+_MAX_CLASSES = 1 << 30
 _TENSORS = ("logits", "target", "grad", "weight", "losses", "logits_grad")
 
 
@@ -52,7 +53,7 @@ def cross_entropy(
     logits_grad_strides: tl.tuple,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_SIZE).to(tl.int64)
+    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_SIZE)
     logits += row * logits_strides[1]
     right = tl.load(target + row * target_strides[0]).to(tl.int64)
     counts, is_known = right != ignored, (right >= 0) & (right < classes)
@@ -60,10 +61,13 @@ def cross_entropy(
     at_target = _capped(widen(tl.load(logits + right * logits_strides[0], is_known, 0.0)), cap)
     peak, mass = tl.full((), LOWEST, tl.float32), tl.zeros((BLOCK_SIZE,), tl.float32)
     spread, weighted = tl.zeros_like(mass), tl.zeros_like(mass)
-    for first in range(0, tl.where(counts, classes, 0), BLOCK_SIZE):
+    # Columns are compared in 32 bits, since this is near the limit of arithmetic too.
+    count, chosen = classes.to(tl.int32), right.to(tl.int32)
+    read = tl.where(counts, count, 0)
+    for first in range(0, read, BLOCK_SIZE):
         column = first + lane
-        mask = column < classes
-        values = _capped(widen(tl.load(logits + column * logits_strides[0], mask, 0.0)), cap)
+        mask, places = column < count, logits + column.to(tl.int64) * logits_strides[0]
+        values = _capped(widen(tl.load(places, mask, 0.0, eviction_policy="evict_last")), cap)
         if smoothing is not None:
             shares = _weights(weight, weight_strides, column, mask) * (smoothing / classes)
             spread += shares
@@ -80,17 +84,19 @@ def cross_entropy(
     if grad is not None:
         factor = widen(tl.load(grad + row * grad_strides[0]))
         logits_grad += row * logits_grad_strides[1]
-        for first in range(0, classes, BLOCK_SIZE):
-            column = first + lane
-            mask = column < classes
-            values = _capped(widen(tl.load(logits + column * logits_strides[0], mask, 0.0)), cap)
-            slopes = whole * tl.exp(values - peak - log_mass) - tl.where(column == right, own, 0.0)
+        blocks = tl.cdiv(count, BLOCK_SIZE)
+        for done in range(blocks):  # From the end, which is likeliest to be in the cache.
+            column = (blocks - 1 - done) * BLOCK_SIZE + lane
+            mask, places = column < count, logits + column.to(tl.int64) * logits_strides[0]
+            values = widen(tl.load(places, column < read, 0.0, eviction_policy="evict_first"))
+            values = _capped(values, cap)
+            slopes = whole * tl.exp(values - peak - log_mass) - tl.where(column == chosen, own, 0.0)
             if smoothing is not None:
                 slopes -= _weights(weight, weight_strides, column, mask) * (smoothing / classes)
             if cap is not None:
                 slopes *= 1 - (values / cap) * (values / cap)
             tl.debug_barrier()  # In place, every thread's load must come before any store.
-            targets = logits_grad + column * logits_grad_strides[0]
+            targets = logits_grad + column.to(tl.int64) * logits_grad_strides[0]
             store(targets, tl.where(counts, slopes * factor, 0.0), mask)
 
 
@@ -117,14 +123,20 @@ def _options(*sizes: int) -> planning.Variants:
     return options
 
 
+def _declines(call: Call) -> str | None:
+    if call["logits"].shape[1] > _MAX_CLASSES:
+        return f"it takes up to {_MAX_CLASSES} classes"
+    return planning.declines_dtypes(call, "logits", "grad", "weight")
+
+
 IMPLEMENTATIONS = [
     planning.implementation(
         "cross_entropy_rows",
         cross_entropy,
         _launch,
-        _options(4096, 16384),
-        _options(2048, 8192),
-        lambda call: planning.declines_dtypes(call, "logits", "grad", "weight"),
+        _options(8192, 16384),
+        _options(2048, 4096),
+        _declines,
         unmeasured=True,
     )
 ]

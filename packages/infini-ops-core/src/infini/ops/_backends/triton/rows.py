@@ -39,6 +39,19 @@ def row_variants(rows: Callable[[Call], Tensor]) -> tuple[planning.Variants, pla
     )
 
 
+def placed(tensors: dict[str, Tensor]) -> dict[str, Any]:
+    """A kernel's arguments for the call's tensors of those names, which have one shape."""
+    sizes, strides = planning.located(*tensors.values())
+    first = next(iter(tensors.values()))
+    return {
+        **{name: name for name in tensors},
+        **{f"{name}_strides": own for name, own in zip(tensors, strides, strict=True)},
+        "rows": first.shape[:-1].numel(),
+        "width": planning.multiple(first.shape[-1], planning.lanes(first)),
+        "sizes": sizes,
+    }
+
+
 def rows_launch(tensors: dict[str, Tensor], rows_each: int, block: int, **rest: Any) -> Launch:
     """Takes each tensor under the name of the kernel's parameter for its strides."""
     input = tensors["input_strides"]

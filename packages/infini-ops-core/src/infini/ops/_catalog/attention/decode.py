@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from infini.ops import _torch_probes
-from infini.ops._catalog.attention import measures, options, ragged
+from infini.ops._catalog.attention import gradients, measures, options, ragged
 from infini.ops._catalog.common import indexing
 from infini.ops._catalog.common.requirements import (
     require_floating,
@@ -346,5 +346,11 @@ DECLARATION = Declaration(
     substitutes=_substitutes,
     valid_values=_valid_values,
     pages=_used_pages,
+    gradients=gradients.of_flash_attention(_PARAMETERS),
+    gradient_excludes=(
+        *("k", "cache_seqlens", "cache_batch_idx", "cache_leftpad", "block_table"),
+        *("k_descale", "v_descale", "tree_mask"),
+    ),
+    gradient_flag="return_softmax_lse",
     allowances=options.ALLOWANCES,
 )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from infini.ops import _torch_probes
-from infini.ops._catalog.attention import dense, measures, options, ragged
+from infini.ops._catalog.attention import dense, gradients, measures, options, ragged
 from infini.ops._catalog.common import indexing
 from infini.ops._catalog.common.requirements import require_indices, require_shape
 from infini.ops._catalog.common.shorthand import added
@@ -290,5 +290,8 @@ DECLARATION = Declaration(
     ),
     substitutes=_substitutes,
     valid_values=_valid_values,
+    gradients=gradients.of_flash_attention(_PARAMETERS),
+    gradient_excludes=("block_table", "seqused_k", "k_descale", "v_descale"),
+    gradient_flag="return_attn_probs",
     allowances=options.ALLOWANCES,
 )

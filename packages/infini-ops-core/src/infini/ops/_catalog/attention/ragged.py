@@ -112,7 +112,19 @@ def _in_tree(tree: Tensor, rows: slice, index: Tensor, nodes: Tensor) -> Tensor:
     return (nodes < 0) | tree.gather(2, nodes.clamp(0, tree.shape[2] - 1))
 
 
-def attend(
+class Block(NamedTuple):
+    """Some queries of some sequences, with all their keys."""
+
+    rows: slice
+    token: Tensor  # `[B, Q]`: each query's, or one past the last where there is none.
+    ahead: Tensor  # `[B, Q, K]`: how far each key is past each query.
+    scores: Tensor  # `[B, heads, Q, K]`, masked.
+    k: Tensor  # `[B, kv_heads, D, K]`
+    v: Tensor  # `[B, kv_heads, K, Dv]`
+    used: Tensor  # `[B, K]`
+
+
+def blocks(
     arguments: Any,
     q: Tensor,
     q_starts: Tensor,
@@ -120,15 +132,10 @@ def attend(
     pages: Pages,
     k_lengths: Tensor,
     bounds: tuple[int, int],
-) -> tuple[Tensor, Tensor]:
-    """The result for the wide `q` of `[tokens, heads, D]`, and its log-sum-exp by token and head.
-
-    `bounds` are at least the longest `q_lengths` and `k_lengths`.
-    """
+) -> Iterator[Block]:
+    """For the wide `q` of `[tokens, heads, D]`. `bounds` are at least the longest lengths."""
     (tokens, heads, depth), device = q.shape, q.device
-    (kv_heads, width), tree = pages.values.shape[2:], getattr(arguments, "tree_mask", None)
-    # The extra row takes the padding.
-    out, lse = q.new_zeros(tokens + 1, heads, width), q.new_full((tokens + 1, heads), -math.inf)
+    kv_heads, tree = pages.values.shape[2], getattr(arguments, "tree_mask", None)
     left, right = window(arguments)
     bounds = min(bounds[0], tokens), min(bounds[1], pages.capacity)
     for rows, queries, keys in _groups(q_lengths, k_lengths, *bounds, kv_heads * depth):
@@ -150,9 +157,20 @@ def attend(
                 seen &= _in_tree(tree, rows, index, column - (k_length - q_length))
             scores = _scores(arguments, q[token.clamp(max=tokens - 1)], k, ahead, rows)
             scores.masked_fill_(~seen[:, None], -math.inf)
-            weights = softmax_or_zeros(scores).reshape(len(used), kv_heads, -1, keys)
-            mixed = (weights @ v.transpose(1, 2)).reshape(*scores.shape[:3], width)
-            out[token], lse[token] = mixed.transpose(1, 2), scores.logsumexp(-1).mT
+            yield Block(rows, token, ahead, scores, k, v.transpose(1, 2), used)
+
+
+def attend(
+    arguments: Any, q: Tensor, q_starts: Tensor, q_lengths: Tensor, pages: Pages, *rest: Any
+) -> tuple[Tensor, Tensor]:
+    """The result of those `blocks`, and its log-sum-exp by token and head."""
+    (tokens, heads, _), width = q.shape, pages.values.shape[3]
+    # The extra row takes the padding.
+    out, lse = q.new_zeros(tokens + 1, heads, width), q.new_full((tokens + 1, heads), -math.inf)
+    for _, token, _, scores, _, v, _ in blocks(arguments, q, q_starts, q_lengths, pages, *rest):
+        weights = softmax_or_zeros(scores).reshape(*v.shape[:2], -1, v.shape[2])
+        mixed = (weights @ v).reshape(*scores.shape[:3], width)
+        out[token], lse[token] = mixed.transpose(1, 2), scores.logsumexp(-1).mT
     out, lse = out[:-1], lse[:-1]
     if arguments.sinks is not None:
         total = lse.logaddexp(arguments.sinks.to(lse.dtype))
@@ -160,18 +178,29 @@ def attend(
     return out, lse.masked_fill(lse == -math.inf, math.inf)
 
 
+def scale_of(arguments: Any) -> Any:
+    scale = arguments.softmax_scale
+    return max(arguments.q.shape[-1], 1) ** -0.5 if scale is None else scale
+
+
+def alibi(arguments: Any, ahead: Tensor, rows: slice, dtype: torch.dtype) -> Any:
+    """What the scores lose by their distances."""
+    if (slopes := arguments.alibi_slopes) is None:
+        return 0
+    slopes = slopes[rows] if slopes.dim() > 1 else slopes
+    return slopes.to(dtype)[..., None, None] * ahead.abs()[:, None]
+
+
 def _scores(arguments: Any, q: Tensor, k: Tensor, ahead: Tensor, rows: slice) -> Tensor:
     """`[B, heads, Q, K]`, from `[B, Q, heads, D]` and `[B, kv_heads, D, K]`."""
-    batch, queries, heads, depth = q.shape
-    scale, cap, slopes = arguments.softmax_scale, arguments.softcap, arguments.alibi_slopes
+    (batch, queries, heads, depth), cap = q.shape, arguments.softcap
     grouped = q.transpose(1, 2).reshape(batch, k.shape[1], heads // k.shape[1] * queries, depth)
     scores = (grouped @ k).reshape(batch, heads, queries, -1)
-    scores *= max(depth, 1) ** -0.5 if scale is None else scale
+    scores *= scale_of(arguments)
     if cap:
         scores.div_(cap).tanh_().mul_(cap)
-    if slopes is not None:
-        slopes = slopes[rows] if slopes.dim() > 1 else slopes
-        scores -= slopes.to(q.dtype)[..., None, None] * ahead.abs()[:, None]
+    if arguments.alibi_slopes is not None:
+        scores -= alibi(arguments, ahead, rows, q.dtype)
     return scores
 
 

@@ -106,3 +106,11 @@ def require_dtype(name: str, tensor: torch.Tensor, *dtypes: torch.dtype) -> None
     if tensor.dtype not in dtypes:
         wanted = " or ".join(map(str, dtypes))
         raise ArgumentTypeError(f"`{name}` must have dtype {wanted}, not {tensor.dtype}")
+
+
+def require_alike(**tensors: torch.Tensor | None) -> None:
+    """They have the first's shape and floating-point dtype."""
+    require_one_float_dtype(**tensors)
+    shapes = [(name, tensor) for name, tensor in tensors.items() if tensor is not None]
+    for name, tensor in shapes[1:]:
+        require_shape(name, tensor, *shapes[0][1].shape)

@@ -17,6 +17,13 @@ def always(run: Run) -> Callable[[Call], Run]:
     return lambda call: run
 
 
+def shared_gradients(
+    formula: Callable[..., Any], names: tuple[str, ...], *reads: str
+) -> dict[str, Gradient]:
+    """For a formula that gives those of all `names`, in order."""
+    return {name: Gradient(formula, reads, part) for part, name in enumerate(names)}
+
+
 def added(name: str, kind: Kind = Kind.TENSOR, default: Any = None, **fields: Any) -> Parameter:
     """A keyword of schema version 2."""
     return Parameter(name, kind, default, since=2, keyword_only=True, **fields)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+import infini.ops as ops
 from infini.ops import _torch_probes
 from infini.ops._catalog.common import indexing
 from infini.ops._catalog.common.requirements import (
@@ -19,12 +20,13 @@ from infini.ops._catalog.common.requirements import (
     require_one_float_dtype,
     require_shape,
 )
-from infini.ops._catalog.moe import routes
+from infini.ops._catalog.moe import recorded, routes
 from infini.ops._errors import ArgumentTypeError, ArgumentValueError
 from infini.ops.declare import (
     Call,
     Case,
     Declaration,
+    Gradient,
     Kind,
     Make,
     Parameter,
@@ -131,6 +133,12 @@ def mixed(multiply: Callable[..., Tensor], *values: Any) -> Tensor:
     results = project(inner, a.w2, a.w2_bias) * weights[:, None]
     total: Tensor = results[ordered.places()].view(tokens, k, a.w2.shape[1]).sum(1)
     return total if a.residual is None else total + a.residual
+
+
+def _recorded(*values: Any) -> Tensor:
+    a = named(PARAMETERS, values)
+    _require_known_ids(a.topk_ids, a.expert_map, len(a.w1))
+    return recorded.in_steps(a, activated)
 
 
 def products_in(convert: Convert) -> Callable[..., Tensor]:
@@ -270,16 +278,14 @@ def _infer_grouped(mat_a: Tensor, mat_b: Tensor, offs: Tensor, out: Any) -> tupl
 
 
 def _grouped(multiply: Any, mat_a: Tensor, mat_b: Tensor, offs: Tensor, out: Any) -> Any:
-    starts = functional.pad(offs.long(), (1, 0))
-    if type(offs) is Tensor:
-        is_valid = (starts.diff() >= 0) & (offs <= len(mat_a))
-        indexing.require(is_valid, f"`offs` must rise from 0 to at most {len(mat_a)}")
-    return multiply(mat_a, mat_b, starts.clamp(0, len(mat_a)).cummax(0).values)
+    return multiply(mat_a, mat_b, routes.group_starts(offs, len(mat_a)))
 
 
-def _valid_offsets(generator: torch.Generator, mat_a: Tensor, mat_b: Tensor, *_: Any) -> Any:
-    groups = routes.random_routes(generator, len(mat_a), 1, len(mat_b)).flatten()
-    return {"offs": groups.bincount(minlength=len(mat_b)).cumsum(0)[: len(mat_b)]}
+def _of_groups(grad: Tensor, mat_a: Tensor, mat_b: Tensor, offs: Tensor, out: Any) -> Tensor:
+    """In the layout of `mat_b`, or autograd would copy it."""
+    if mat_b.stride(1) == 1:
+        return ops.grouped_outer(grad, mat_a, offs).mT
+    return ops.grouped_outer(mat_a, grad, offs)
 
 
 def _grouped_samples(make: Make) -> Iterator[dict[str, Any]]:
@@ -320,7 +326,7 @@ DECLARATIONS = (
         eager=_eager,
         cases=_cases,
         valid_values=valid_values,
-        differentiates_reference=True,
+        recorded=_recorded,
     ),
     Declaration(
         "grouped_mm",
@@ -342,7 +348,14 @@ DECLARATIONS = (
         },
         direct=functools.partial(_direct, _grouped),
         flops=lambda mat_a, mat_b, *_: 2 * mat_a.numel() * mat_b.shape[2],
-        valid_values=_valid_offsets,
-        differentiates_reference=True,
+        valid_values=lambda generator, mat_a, mat_b, *_: {
+            "offs": routes.random_ends(generator, len(mat_a), len(mat_b))
+        },
+        gradients={
+            "mat_a": Gradient(
+                lambda grad, a, b, offs, _: ops.grouped_mm(grad, b.mT, offs), ("mat_b", "offs")
+            ),
+            "mat_b": Gradient(_of_groups, ("mat_a", "mat_b", "offs")),
+        },
     ),
 )

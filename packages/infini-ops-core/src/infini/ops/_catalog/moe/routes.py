@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from infini.ops._catalog.common import indexing
 from infini.ops._catalog.common.requirements import require_indices
 from infini.ops.declare._sizes import bucket
 
@@ -55,6 +57,30 @@ def running_totals(counts: Tensor, multiple: int) -> Tensor:
     return torch.cat([counts.new_zeros(1), rounded.cumsum(0)])
 
 
+def group_starts(offs: Tensor, rows: int) -> Tensor:
+    """Of each group that ends at `offs`, and of the rows after them."""
+    starts = functional.pad(offs.long(), (1, 0))
+    if type(offs) is Tensor:
+        is_valid = (starts.diff() >= 0) & (offs <= rows)
+        indexing.require(is_valid, f"`offs` must rise from 0 to at most {rows}")
+    return starts.clamp(0, rows).cummax(0).values
+
+
+def _blocks(starts: Tensor, rows: int, step: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Blocks of about a group's share, `step` at a time: their rows, and their groups.
+
+    A block is padded with the row after the last.
+    """
+    count, device = len(starts) - 1, starts.device
+    size = bucket(-(-rows // count))
+    firsts = running_totals(starts.diff(), size)
+    blocks = torch.arange(min(rows, rows // size + count), device=device) * size
+    groups = (torch.searchsorted(firsts, blocks, right=True) - 1).clamp(max=count - 1)
+    places = (starts[groups] + blocks - firsts[groups])[:, None] + torch.arange(size, device=device)
+    places = places.where(places < starts[groups + 1, None], rows)
+    return zip(places.split(max(step, 1)), groups.split(max(step, 1)), strict=True)
+
+
 def grouped_product(
     rows: Tensor,
     weights: Any,
@@ -78,21 +104,29 @@ def grouped_product(
     out = rows.new_zeros(len(rows) + 1, width)  # The last row takes what is to be dropped.
     if len(rows) == 0 or count == 0:
         return out[:-1]
-    # Blocks of about an expert's share, each with a copy of its weights.
-    size = bucket(-(-len(rows) // count))
-    firsts = running_totals(starts.diff(), size)
-    blocks = torch.arange(min(len(rows), len(rows) // size + count), device=rows.device) * size
-    experts = (torch.searchsorted(firsts, blocks, right=True) - 1).clamp(max=count - 1)
-    places = (starts[experts] + blocks - firsts[experts])[:, None]
-    places = places + torch.arange(size, device=rows.device)
-    places = places.where(places < starts[experts + 1, None], len(rows))
-    step, padded = (
-        max((most_gathered or _MAX_GATHERED) // max(depth * width, 1), 1),
-        torch.cat([rows, rows[:1] * 0]),
-    )
-    for some, chosen in zip(places.split(step), experts.split(step), strict=True):
+    step = (most_gathered or _MAX_GATHERED) // max(depth * width, 1)
+    padded = functional.pad(rows, (0, 0, 0, 1))
+    for some, chosen in _blocks(starts, len(rows), step):
         out[some.flatten()] = (padded[some] @ convert(weights[chosen])).flatten(0, 1)
     return out[:-1]
+
+
+def grouped_outer_product(left: Tensor, right: Tensor, starts: Tensor) -> Tensor:
+    """`left[rows].T @ right[rows]` for the rows from each of `starts` to the next."""
+    out = left.new_zeros(len(starts) - 1, left.shape[1], right.shape[1])
+    if starts.is_cpu:
+        for product, (start, end) in zip(out, itertools.pairwise(starts.tolist()), strict=True):
+            torch.mm(left[start:end].T, right[start:end], out=product)
+    elif len(left) and out.numel():
+        padded = [functional.pad(factor, (0, 0, 0, 1)) for factor in (left, right)]
+        for some, groups in _blocks(starts, len(left), _MAX_GATHERED // out[0].numel()):
+            out.index_add_(0, groups, padded[0][some].mT @ padded[1][some])
+    return out
+
+
+def random_ends(generator: torch.Generator, rows: int, count: int) -> Tensor:
+    groups = random_routes(generator, rows, 1, count).flatten()
+    return groups.bincount(minlength=count).cumsum(0)[:count]
 
 
 def random_routes(generator: torch.Generator, tokens: int, k: int, count: int) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+import infini.ops as ops
 from infini.ops._catalog.common.requirements import (
     require_floating,
     require_one_float_dtype,
@@ -16,10 +17,13 @@ from infini.ops._catalog.common.requirements import (
     require_rows,
     require_shape,
 )
+from infini.ops._catalog.common.shorthand import shared_gradients
 from infini.ops._catalog.norm import EPS, scaled_rms_norm
 from infini.ops.declare import Accuracy, Declaration, Make, Parameter, Result, output
 from infini.ops.declare._dtypes import FLOATS, widen
 from infini.ops.declare._sizes import row_sizes
+
+_INPUTS = ("x", "g", "weight", "bias")
 
 
 def _infer(x: Tensor, g: Tensor, weight: Any, bias: Any, eps: Any, _: Any) -> tuple[Result]:
@@ -37,6 +41,15 @@ def _infer(x: Tensor, g: Tensor, weight: Any, bias: Any, eps: Any, _: Any) -> tu
 def _reference(x: Tensor, g: Tensor, weight: Any, bias: Any, eps: Any, _: Any) -> tuple[Tensor]:
     norm = scaled_rms_norm(x, weight, eps, 0)
     return ((norm if bias is None else norm + bias) * functional.silu(widen(g)),)
+
+
+def _gradients(grad: Tensor, x: Tensor, g: Tensor, weight: Any, bias: Any, eps: Any, _: Any) -> Any:
+    norm = ops.rms_norm(x, weight, eps).to(x.dtype)
+    norm = norm if bias is None else (norm + bias).to(x.dtype)
+    norm_grad, g_grad = ops.gated_activation_backward(grad, norm, g)
+    found: Any = ops.rms_norm_backward(norm_grad, x, weight, eps)
+    x_grad, weight_grad = (found, None) if weight is None else found
+    return x_grad, g_grad, weight_grad, None if bias is None else widen(norm_grad)
 
 
 def _samples(make: Make) -> Iterator[dict[str, Any]]:
@@ -66,6 +79,6 @@ DECLARATIONS = (
         accuracy=Accuracy.POINTWISE,
         sizes=row_sizes,
         flops=lambda x, *_: 8 * x.numel(),
-        differentiates_reference=True,
+        gradients=shared_gradients(_gradients, _INPUTS, *_INPUTS),
     ),
 )

@@ -1,5 +1,19 @@
 """The operators of backward passes, and of the loss."""
 
-from infini.ops._catalog.training import backward, rows_of_logits
+from infini.ops._catalog.training import (
+    activations,
+    attention,
+    chunks_of_logits,
+    norms,
+    rows_of_logits,
+    tables,
+)
 
-DECLARATIONS = (*backward.DECLARATIONS, *rows_of_logits.DECLARATIONS)
+DECLARATIONS = (
+    *norms.DECLARATIONS,
+    *activations.DECLARATIONS,
+    *tables.DECLARATIONS,
+    attention.DECLARATION,
+    *rows_of_logits.DECLARATIONS,
+    chunks_of_logits.DECLARATION,
+)

@@ -20,7 +20,7 @@ from infini.ops.declare._declaration import named
 from infini.ops.declare._dtypes import FLOATS, compute_dtype, widen
 from infini.ops.declare._sizes import row_sizes
 
-_PARAMETERS = (
+PARAMETERS = (
     Parameter("logits", in_place=True),
     Parameter("target"),
     Parameter("grad", default=None),
@@ -33,26 +33,28 @@ _PARAMETERS = (
 )
 
 
-def _infer(*values: Any) -> tuple[Result, ...]:
-    a = named(_PARAMETERS, values)
-    require_floating("logits", a.logits)
-    require_shape("logits", a.logits, "rows", "classes")
-    rows, classes = a.logits.shape
+def check_targets(a: Any, rows: int, classes: int) -> None:
     require_indices("target", a.target, rows)
     for name, size in (("grad", rows), ("weight", classes)):
         if (tensor := getattr(a, name)) is not None:
             require_floating(name, tensor)
             require_shape(name, tensor, size)
     if classes == 0:
-        raise ArgumentValueError("`logits` must have a class")
+        raise ArgumentValueError("there must be a class")
     if not (0 <= a.label_smoothing <= 1 and a.softcap >= 0):
         raise ArgumentValueError("`label_smoothing` must be from 0 to 1, and `softcap` at least 0")
-    losses = Result((rows,), compute_dtype(a.logits.dtype))
+
+
+def _infer(*values: Any) -> tuple[Result, ...]:
+    a = named(PARAMETERS, values)
+    require_floating("logits", a.logits)
+    require_shape("logits", a.logits, "rows", "classes")
+    check_targets(a, *a.logits.shape)
+    losses = Result(a.logits.shape[:1], compute_dtype(a.logits.dtype))
     return (losses,) if a.grad is None else (losses, Result(a.logits.shape, a.logits.dtype))
 
 
-def _reference(*values: Any) -> tuple[Tensor, ...]:
-    a = named(_PARAMETERS, values)
+def losses_and_slopes(a: Any) -> tuple[Tensor, ...]:
     logits, classes, target = widen(a.logits), a.logits.shape[1], a.target.long()[:, None]
     counts, is_known = target != a.ignore_index, (target >= 0) & (target < classes)
     indexing.require(is_known | ~counts, f"`target` must be under {classes}, or `ignore_index`")
@@ -88,9 +90,9 @@ DECLARATIONS = (
     Declaration(
         "cross_entropy_rows",
         "each row's cross entropy, and with `grad`, which is that of `losses`, that of `logits`",
-        _PARAMETERS,
+        PARAMETERS,
         infer=_infer,
-        reference=_reference,
+        reference=lambda *values: losses_and_slopes(named(PARAMETERS, values)),
         samples=_samples,
         dtypes=(*FLOATS, torch.float64),
         details=(
@@ -99,10 +101,8 @@ DECLARATIONS = (
         ),
         sizes=row_sizes,
         flops=lambda logits, *_: 8 * logits.numel(),
-        valid_values=lambda generator, logits, *_: {
-            "target": torch.randint(
-                logits.shape[1], logits.shape[:1], generator=generator, device="cpu"
-            )
+        valid_values=lambda generator, logits, target, *_: {
+            "target": indexing.random_indices(generator, logits.shape[1], target)
         },
     ),
 )

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 import infini.ops as ops
-from infini.ops._integrations.swaps import REFUSALS
+from infini.ops._integrations.swaps import REFUSALS, needs_torch
+from infini.ops._integrations.training import has_kernel, lowered
 from infini.ops._integrations.transformers import masks
 from infini.ops._integrations.transformers.deferred import Deferred, as_stored, computed
 from infini.ops._integrations.transformers.latents import Unexpanded
@@ -132,6 +133,31 @@ def _decode_as_stored(module: Any, q: Tensor, k: Any, v: Any, mask: Any, **scori
     return _decode(module, q, k, v, mask, k_descale=k_scale, v_descale=v_scale, **scoring)
 
 
+def _is_causal(is_eager: bool, module: Any, q: Tensor, mask: Any, options: Any) -> bool:
+    is_causal = options.get("is_causal")
+    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    return bool(is_causal) and not is_eager and mask is None and q.shape[2] > 1
+
+
+def _trains_in_kernels(q: Tensor, v: Tensor) -> bool:
+    is_usual = q.itemsize == 2 and q.shape[3] == v.shape[3] <= 256 and q.shape[3] % 8 == 0
+    return is_usual and has_kernel("flash_attn_backward", q.device)
+
+
+def _trained(
+    is_causal: bool, module: Any, heads: Any, mask: Any, window: Any, **scoring: Any
+) -> Tensor | None:
+    q, k, v = lowered(*computed(heads))
+    if scoring["softcap"] or not (_trains_in_kernels(q, v) and _are_uniform(q, k, mask)):
+        return None
+    if mask is not None:
+        return None if mask.requires_grad else _prefill(module, q, k, v, mask, window, **scoring)  # type: ignore[no-any-return]
+    if is_causal and q.shape[2] != k.shape[2]:
+        return None
+    tensors: Any = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    return ops.flash_attn_with_kvcache(*tensors, causal=is_causal, **scoring)  # type: ignore[no-any-return]
+
+
 def _attend(
     is_eager: bool, module: Any, q: Tensor, k: Any, v: Any, mask: Any, options: Any
 ) -> Tensor | None:
@@ -139,6 +165,12 @@ def _attend(
     scoring["sinks"] = options.get("s_aux")
     if "write_index" in options:
         return _continuous(module, q, computed(k), computed(v), options, **scoring)
+    is_causal, window = (
+        _is_causal(is_eager, module, q, mask, options),
+        options.get("sliding_window"),
+    )
+    if needs_torch():
+        return _trained(is_causal, module, (q, k, v), mask, window, **scoring)
     result: Tensor | None = None
     if q.shape[2] == 1:
         result = _decode_as_stored(module, q, k, v, mask, **scoring)
@@ -146,12 +178,9 @@ def _attend(
         return result
     k, v = computed((k, v))
     if q.shape[2] > 1 and mask is not None and _are_uniform(q, k, mask):
-        result = _prefill(module, q, k, v, mask, options.get("sliding_window"), **scoring)
+        result = _prefill(module, q, k, v, mask, window, **scoring)
     if result is not None or _is_past_sdpa(scoring):
         return result
-    is_causal = options.get("is_causal")
-    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    is_causal = bool(is_causal) and not is_eager and mask is None and q.shape[2] > 1
     if is_causal:  # A static cache is longer.
         k, v = k[:, :, : q.shape[2]], v[:, :, : q.shape[2]]
     scale = scoring["softmax_scale"]

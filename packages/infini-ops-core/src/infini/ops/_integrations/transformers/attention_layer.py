@@ -75,7 +75,8 @@ class AttentionLayer(Swap):
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         module = self.module
         forward = type(module).forward
-        if forward is self.theirs and not (needs_torch() or torch.compiler.is_compiling()):
+        is_ours = self.trains or not needs_torch()
+        if forward is self.theirs and is_ours and not torch.compiler.is_compiling():
             wants_weights = self._takes_eager and module.config.output_attentions
             forward = _replacements(forward, self._takes_eager and not wants_weights)[1]
         return forward(module, *args, **keywords)

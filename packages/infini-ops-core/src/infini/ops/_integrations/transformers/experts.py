@@ -13,6 +13,7 @@ from infini.ops._catalog.moe.experts import activated
 from infini.ops._integrations.layers import Bypassed, Layer, fits
 from infini.ops._integrations.probes import agree, attempt, noise, twin_with
 from infini.ops._integrations.swaps import PLAIN_TENSORS, Declined
+from infini.ops._integrations.training import has_kernel, lowered
 
 _GATES = ("silu", "gelu", "gelu_tanh", "swigluoai")
 
@@ -58,9 +59,12 @@ class Experts(Layer):
         is_same = all(child.is_unchanged_in(module) for child in self._children)
         return is_same and super().is_intact(module) and "_apply_gate" not in vars(module)
 
-    def compute(self, module: Any, input: Tensor, ids: Tensor, weights: Tensor) -> Tensor | None:
-        w1, w2 = (getattr(module, name) for name in self.names)
+    def _tensors(self, module: Any) -> list[Any]:
         biases = [getattr(module, f"{n}_bias") if module.has_bias else None for n in self.names]
+        return [*(getattr(module, name) for name in self.names), *biases]
+
+    def _mix(self, module: Any, ids: Tensor, weights: Tensor, *tensors: Any) -> Tensor | None:
+        input, w1, w2, *biases = tensors
         if not all(fits(tensor, input) for tensor in (w1, w2, *biases)):
             return None
         if module.is_transposed:
@@ -68,6 +72,16 @@ class Experts(Layer):
         activation, *form = self.form
         factors = input, w1, w2, weights.float(), ids
         return ops.fused_experts(*factors, activation, None, *biases, *form)  # type: ignore[arg-type]
+
+    def compute(self, module: Any, input: Tensor, ids: Tensor, weights: Tensor) -> Tensor | None:
+        return self._mix(module, ids, weights, input, *self._tensors(module))
+
+    def trained(self, module: Any, *args: Any) -> Any:
+        (input, ids, weights), tensors = args, self._tensors(module)
+        if torch.compiler.is_compiling() or not has_kernel("grouped_outer", input.device):
+            return None
+        mixed = self._mix(module, ids, weights, *lowered(input, *tensors))
+        return None if mixed is None else mixed.to(input.dtype)
 
 
 def _scaled_first(input: Tensor, scores: Tensor, count: int, mix: Any, *weights: Tensor) -> Any:

@@ -41,6 +41,8 @@ def _rotate(theirs: Callable[..., Any], form: _Form, *args: Any, **keywords: Any
     is_plain = len(args) == 4 and all(type(tensor) is Tensor for tensor in args)
     if is_plain and keywords.keys() <= {"unsqueeze_dim"} and dim in (1, 2) and args[0].dim() == 4:
         q, k, cos, sin = args
+        if q.dtype is not cos.dtype and torch.is_autocast_enabled(q.device.type):
+            cos, sin = cos.to(q.dtype), sin.to(q.dtype)  # Attention would round the result so.
         try:
             heads = q.transpose(dim, 2), k.transpose(dim, 2)
             q, k = ops.fused_rotary(*heads, form.spread(cos), form.spread(sin), form.is_interleaved)

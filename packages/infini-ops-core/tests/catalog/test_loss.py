@@ -1,4 +1,4 @@
-"""Backward passes and the fused loss, held to torch's autograd in fp64."""
+"""The fused loss, held to torch's autograd in fp64."""
 
 import pytest
 import torch
@@ -6,50 +6,12 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 import infini.ops as ops
-from infini.ops._catalog.training import loss
-from support import DEVICES, FLOATS
+from infini.ops._catalog.training import chunks_of_logits
+from support import DEVICES
+from support.gradients import assert_near, exact
 
+pytestmark = pytest.mark.usefixtures("untuned")
 each_device = pytest.mark.parametrize("device", DEVICES)
-
-
-def exact(*tensors):
-    return [t.detach().cpu().double().requires_grad_() for t in tensors]
-
-
-def assert_near(actual, wanted):
-    slack = 2e-5 if actual.dtype is torch.float32 else 2 * torch.finfo(actual.dtype).eps
-    bound = slack * (wanted.abs() + wanted.square().mean().sqrt())
-    assert ((actual.cpu().double() - wanted).abs() <= bound).all()
-
-
-@pytest.mark.parametrize("name", ["rms_norm_backward"])
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("shape", [(3, 700, 8), (5, 1000)])
-def test_the_norms_gradients(target, name, dtype, shape):
-    (grad, x), weight = target.randn(2, *shape, dtype=dtype), target.randn(shape[-1], dtype=dtype)
-    wide, factors = exact(x, weight)
-    y = wide / (wide.square().mean(-1, keepdim=True) + 0.1).sqrt() * (1 + factors)
-    wanted = torch.autograd.grad(y, (wide, factors), grad.cpu().double())
-    for pair in zip(target.call(name, grad, x, weight, 0.1, 1.0), wanted, strict=True):
-        assert_near(*pair)
-
-
-@pytest.mark.parametrize("name", ["swiglu_backward"])
-@pytest.mark.parametrize("dtype", FLOATS)
-def test_swiglus_gradients(target, name, dtype):
-    x, gate = (3 * target.randn(5, 2600, dtype=dtype)).chunk(2, 1)
-    grad, wide = target.randn(1300, dtype=dtype).expand(5, -1), exact(x, gate)
-    wanted = torch.autograd.grad(wide[0] * functional.silu(wide[1]), wide, grad.cpu().double())
-    for pair in zip(target.call(name, grad, x, gate), wanted, strict=True):
-        assert_near(*pair)
-
-
-def test_a_backward_pass_is_one_call():
-    x, gate, weight = (torch.randn(shape, requires_grad=True) for shape in ((3, 8), (3, 8), (8,)))
-    y = ops.rms_norm(ops.swiglu(x, gate), weight)
-    with ops.profile() as profile:
-        y.sum().backward()
-    assert [profile.counts[f"infini::{name}_backward"] for name in ("rms_norm", "swiglu")] == [1, 1]
 
 
 @pytest.mark.parametrize("name", ["cross_entropy_rows"])
@@ -74,7 +36,7 @@ def plain_loss(x, matrix, target, linear_bias, softcap=0, **options):
 
 def in_chunks(monkeypatch, size):
     for name in ("_CHUNK_BYTES", "_HOST_CHUNK_BYTES"):
-        monkeypatch.setattr(loss, name, size)
+        monkeypatch.setattr(chunks_of_logits, name, size)
 
 
 @each_device
@@ -149,3 +111,39 @@ def test_autocast_lowers_the_products():
 def test_a_target_that_is_no_class_is_named():
     with pytest.raises(IndexError, match="`target` must be under 5"):
         ops.linear_cross_entropy(torch.ones(1, 4), torch.ones(5, 4), torch.tensor([5]))
+
+
+@each_device
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("chunks", [1, 4, 9])
+def test_16_bit_chunks(monkeypatch, device, dtype, chunks):
+    in_chunks(monkeypatch, 2 * 520 * 72 // chunks)
+    x, matrix = (torch.randn(rows, 64).div(3).to(device, dtype) for rows in (72, 520))
+    target, wide = torch.randint(520, (72,)), exact(x, matrix)
+    wanted = torch.autograd.grad(64 * plain_loss(*wide, target, None), wide)
+    with ops.profile() as profile:
+        loss = ops.linear_cross_entropy(
+            x.requires_grad_(), matrix.requires_grad_(), target.to(device)
+        )
+    assert profile.counts["infini::cross_entropy_rows"] == chunks
+    for found, expected in zip(torch.autograd.grad(64 * loss, (x, matrix)), wanted, strict=True):
+        assert (found.cpu() - expected).norm() < torch.finfo(dtype).eps * expected.norm()
+
+
+def test_gradcheck():
+    tensors = exact(torch.randn(5, 3), torch.randn(4, 3), torch.randn(4))
+    target, options = torch.tensor([3, 0, -100, 1, 1]), {"softcap": 1.5, "label_smoothing": 0.1}
+    assert torch.autograd.gradcheck(
+        lambda x, w, b: ops.linear_cross_entropy(x, w, target, linear_bias=b, **options), tensors
+    )
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_it_compiles_whole(reduction):
+    tensors, target = exact(torch.randn(2, 3, 8), torch.randn(5, 8)), torch.randint(5, (2, 3))
+
+    def loss(x, matrix):
+        return ops.linear_cross_entropy(x, matrix, target, reduction=reduction).square().sum()
+
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    assert_close(*(torch.autograd.grad(side(*tensors), tensors) for side in (compiled, loss)))

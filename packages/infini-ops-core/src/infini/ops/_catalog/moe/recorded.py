@@ -1,0 +1,64 @@
+"""`fused_experts` in steps that autograd can record: sort, multiply twice in groups, and sum."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import infini.ops as ops
+from infini.ops._catalog.moe import routes
+
+
+class _Regroup(torch.autograd.Function):
+    """Copies each token to its routes, or sums them. Each is the other's gradient.
+
+    Torch's own gradient of a gather would sort or add atomically, in 16 bits.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, tokens: Tensor, places: Tensor, sums: bool) -> Tensor:
+        ctx.save_for_backward(tokens, places)
+        ctx.sums = sums
+        if not sums:
+            return rows.index_select(0, tokens)
+        return rows.index_select(0, places.flatten()).view(*places.shape, rows.shape[1]).sum(1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _regroup(grad, *ctx.saved_tensors, not ctx.sums), None, None, None
+
+
+_regroup: Any = _Regroup.apply
+
+
+def _gated(both: Tensor, a: Any, activated: Callable[..., Tensor]) -> Tensor:
+    if a.limit is None and not a.interleaved:
+        if a.activation == "silu":
+            return ops.silu_and_mul(both)
+        if a.activation in ("gelu", "gelu_tanh"):
+            return ops.gelu_and_mul(both, "none" if a.activation == "gelu" else "tanh")
+    return activated(both, a.activation, a.interleaved, a.limit, a.alpha)
+
+
+def in_steps(a: Any, activated: Callable[..., Tensor]) -> Tensor:
+    """`a` has the arguments by name."""
+    x, count = a.hidden_states, len(a.w1)
+    ordered = routes.Sorted.of(a.topk_ids, a.expert_map, count)
+    order = ordered.routes // max(a.topk_ids.shape[1], 1), ordered.places().view(a.topk_ids.shape)
+    shares = a.topk_weights.flatten().gather(0, ordered.routes)
+    shares = shares.where(ordered.experts < count, 0).to(x.dtype)[:, None]
+
+    def bias_of(bias: Tensor) -> Tensor:
+        return ops.embedding(ordered.experts, functional.pad(bias, (0, 0, 0, 1)))
+
+    both = ops.grouped_mm(_regroup(x, *order, False), a.w1.mT, ordered.starts[1:])
+    inner = _gated(both if a.w1_bias is None else both + bias_of(a.w1_bias), a, activated)
+    results = ops.grouped_mm(inner * shares, a.w2.mT, ordered.starts[1:])
+    if a.w2_bias is not None:
+        results = results.addcmul(bias_of(a.w2_bias), shares)
+    total: Tensor = _regroup(results, *order, True)
+    return total if a.residual is None else total + a.residual
