@@ -122,10 +122,21 @@ py::object Dispatcher::TryNatively(py::handle self, const Vectorcall& call) {
                                             const Controls& controls) const {
   if (!has_gradients_ || controls.stream != Py_None || HasLazyBit(frame))
     return {};
+  uint64_t form = 0;  // Two bits a parameter: a tensor, which needs a gradient.
+  if (frame.AnyTensor(
+          [&](int i, PyObject* tensor, const InfiniOpsTensor& layout) {
+            form |= uint64_t{1u + 2 * TorchBridge::Get().RequiresGrad(tensor)}
+                    << 2 * i;
+            return frame.kinds[i] != Kind::kTensor ||
+                   layout.dtype.code == INFINI_OPS_COMPLEX;
+          })) {
+    return {};
+  }
   static PyObject* const name = Intern("_record");
   const TorchBridge::ProfilerScope in_torch(range_name_);
-  py::object result = Invoke(Attribute(self, name), frame.AsTuple(),
-                             controls.config, controls.implementation_index);
+  py::object result =
+      Invoke(Attribute(self, name), frame.AsTuple(), py::int_(form),
+             controls.config, controls.implementation_index);
   return result.is_none() ? py::object() : result;
 }
 

@@ -147,3 +147,6 @@ def test_a_paged_or_growing_cache_is_refused_and_left_alone():
     with pytest.raises(NotImplementedError, match="not differentiable with `block_table`"):
         ops.flash_attn_with_kvcache(q, cache, cache, block_table=torch.zeros(1, 1).int())
     assert not cache.any()
+    assert ops.flash_attn_with_kvcache(q, cache, cache).requires_grad
+    with pytest.raises(NotImplementedError, match="not differentiable with `cache_seqlens`"):
+        ops.flash_attn_with_kvcache(q, cache, cache, cache_seqlens=2)

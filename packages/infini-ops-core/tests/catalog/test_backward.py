@@ -186,7 +186,9 @@ def test_the_forms_that_work_in_place(untuned, compiles):
     assert leaves[0].equal(kept)
 
 
-@pytest.mark.parametrize("options", [{"sparse": True}, {"scale_grad_by_freq": True}])
+@pytest.mark.parametrize(
+    "options", [{"sparse": True}, {"scale_grad_by_freq": True}, {"max_norm": 1.0}]
+)
 def test_an_embeddings_options(options):
     leaves = exact(torch.randn(4, 8))
     ours, theirs = (

@@ -90,11 +90,11 @@ def _prepare_cudnn(call: Call, variant: str) -> Any:
     with torch.enable_grad():
         if not _CUDA.can_use_cudnn_attention(_parameters(call)):
             return "torch cannot use cuDNN for this call"
-    unused = torch.zeros((), dtype=torch.int64, device="cpu")
     rank = _cudnn_lse_rank()
 
     def kernel(*arguments: Any) -> Any:
         *heads, lse = arguments[:6]
+        unused = lse.new_empty((), dtype=torch.int64)
         grads = _ATEN._scaled_dot_product_cudnn_attention_backward(
             *(tensor.transpose(1, 2) for tensor in heads),
             *(lse if rank == 3 else lse[..., None], unused, unused, None, None, None),
@@ -143,6 +143,6 @@ def _prepare_flash(call: Call, variant: str) -> Any:
 
 _NAME = "flash_attn_backward"
 IMPLEMENTATIONS = (
-    Implementation(_NAME, 2, prepare=_prepare_cudnn, name="cudnn", unmeasured=False),
+    Implementation(_NAME, 2, prepare=_prepare_cudnn, name="cudnn"),
     Implementation(_NAME, 3, prepare=_prepare_flash, name="flash"),
 )

@@ -140,6 +140,5 @@ DECLARATIONS = (
             "input": random_indices(generator, len(weight), input)
         },
         gradients={"weight": Gradient(_gradient, ("input",))},
-        gradient_excludes=("max_norm",),
     ),
 )

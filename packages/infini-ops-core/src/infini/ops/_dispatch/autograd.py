@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +14,8 @@ from infini.ops._errors import UnsupportedError
 from infini.ops.declare._declaration import Declaration, Gradient, Kind, Parameter
 from infini.ops.declare._inference import map_tensors
 
-Run = Callable[[Sequence[Any]], Any]  # Makes a call below autograd, from all its values.
+# Makes a call below autograd, from an operator, all its values and a config.
+Run = Callable[[Any, tuple[Any, ...], Any], Any]
 
 
 def needs_gradient(declaration: Declaration, values: Sequence[Any], allocates: bool) -> bool:
@@ -34,10 +34,10 @@ def needs_gradient(declaration: Declaration, values: Sequence[Any], allocates: b
 
 
 def _excluded(declaration: Declaration, values: Sequence[Any]) -> str | None:
-    for name in declaration.gradient_excludes:
-        if values[declaration.positions[name]] is not None:
-            return name
-    return None
+    given = (
+        n for n in declaration.gradient_excludes if values[declaration.positions[n]] is not None
+    )
+    return next(given, None)
 
 
 def _require_differentiable(
@@ -75,67 +75,81 @@ class _Outline(NamedTuple):
 
 
 def _outline(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return _Outline(value.shape)
-    if type(value) in (list, tuple) and value and isinstance(value[0], Tensor):
-        return [_Outline(item.shape) for item in value]
-    return value
+    return _Outline(value.shape) if isinstance(value, Tensor) else [*map(_outline, value)]
 
 
-class _Recipe(NamedTuple):
-    """What is the same for all calls in which the same tensors need a gradient."""
+class Recipe:
+    """What is the same for all calls that give the same tensors, and need the same gradients."""
 
-    # For each tensor: its gradient, whether it is complex, and its place in the formula's result.
-    inputs: list[tuple[Gradient | None, bool, int | None]]
-    kept: list[int]
-    outputs: list[int] | None  # Unless other arguments decide which exist.
+    def __init__(self, declaration: Declaration, values: Sequence[Any]) -> None:
+        positions, flag = declaration.positions, declaration.gradient_flag
+        self.count, self.flag = len(declaration.canonical), flag and positions[flag]
+        self.outputs = declaration.outputs(self.flagged(values) if flag else values)
+        # For each tensor: its gradient, whether it is complex, and its place in the formula's result.
+        self.inputs: list[tuple[Gradient | None, bool, int | None]] = []
+        given, read = list[int](), set[int]()
+        for parameter, tensor in declaration.tensors(values):
+            gradient = declaration.gradients[parameter.name] if tensor.requires_grad else None
+            item = gradient.part if gradient else None
+            item = (
+                given.count(positions[parameter.name]) if parameter.kind is Kind.TENSORS else item
+            )
+            self.inputs.append((gradient, tensor.is_complex(), item))
+            given.append(positions[parameter.name])
+            read.update(positions[name] for name in (gradient.reads if gradient else ()))
+        self.given = given
+        deciding = {p.only_with for p in declaration.parameters if p.is_output} - {None, flag}
+        # Unless another argument decides which outputs or gradients exist.
+        self.follows_from_tensors = all(
+            parameter.kind is Kind.TENSOR
+            for parameter in declaration.parameters
+            if parameter.name in deciding or parameter.name in declaration.gradient_excludes
+        )
+        self.kept = [p for p in sorted(read) if p in self.outputs or isinstance(values[p], Tensor)]
+        self.outlined = sorted({*given, *self.outputs} - {*self.kept})
 
+    def flagged(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        assert isinstance(self.flag, int)
+        return *values[: self.flag], True, *values[self.flag + 1 :]
 
-@functools.lru_cache(maxsize=1024)
-def _recipe(declaration: Declaration, *tensors: tuple[Parameter, bool, bool]) -> _Recipe | None:
-    """From each tensor's parameter, whether it needs a gradient and whether it is complex."""
-    inputs, kept, items = [], set[str](), dict[str, int]()
-    for parameter, needs, is_complex in tensors:
-        gradient = declaration.gradients.get(parameter.name) if needs else None
-        if parameter.is_output or (needs and gradient is None):
-            return None
-        item = items[parameter.name] = items.get(parameter.name, -1) + 1
-        part = gradient.part if gradient else None
-        inputs.append((gradient, is_complex, item if parameter.kind is Kind.TENSORS else part))
-        kept.update(gradient.reads if gradient else ())
-    switches = {position: flag for position, is_output, flag in declaration.writable if is_output}
-    outputs = [*switches] if max(switches.values(), default=-1) < 0 else None
-    return _Recipe(inputs, sorted(declaration.positions[name] for name in kept), outputs)
+    def record(self, run: Run, operator: Any, values: Any, config: Any, inputs: Any) -> Any:
+        if self.flag and not values[self.flag]:
+            return _apply((self, run, operator, self.flagged(values), config), *inputs)[0]
+        return _apply((self, run, operator, values, config), *inputs)
 
 
 class InfiniOps(torch.autograd.Function):
     """Its name shows in each `grad_fn`."""
 
     @staticmethod
-    def forward(
-        ctx: Any, call: tuple[Declaration, Sequence[Any], Run, _Recipe], *inputs: Tensor
-    ) -> Any:
-        declaration, values, run, recipe = call
-        result = run(values)
-        arguments = list(values[: len(declaration.canonical)])
-        positions = recipe.outputs or declaration.outputs(values)
-        for index, output in enumerate(result if type(result) is tuple else (result,)):
-            arguments[positions[index]] = output
-        kept = [position for position in recipe.kept if isinstance(arguments[position], Tensor)]
-        ctx.save_for_backward(*[arguments[position] for position in kept])
-        ctx.state = recipe.inputs, kept, [*map(_outline, arguments)]
-        if declaration.gradient_flag:
+    def forward(ctx: Any, call: tuple[Recipe, Run, Any, Any, Any], *inputs: Tensor) -> Any:
+        recipe, run, operator, values, config = call
+        result, arguments = run(operator, values, config), [*values[: recipe.count]]
+        if type(result) is tuple:
+            for position, output in zip(recipe.outputs, result, strict=True):
+                arguments[position] = output
+        else:
+            arguments[recipe.outputs[0]] = result
+        kept = []
+        for position in recipe.kept:
+            kept.append(arguments[position])
+            arguments[position] = None
+        for position in recipe.outlined:
+            arguments[position] = _outline(arguments[position])
+        ctx.save_for_backward(*kept)
+        ctx.state = recipe, arguments
+        if recipe.flag:
             ctx.set_materialize_grads(False)
         return result
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        inputs, kept, (*arguments,) = ctx.state
-        for position, tensor in zip(kept, ctx.saved_tensors, strict=True):
+        recipe, (*arguments,) = ctx.state
+        for position, tensor in zip(recipe.kept, ctx.saved_tensors, strict=True):
             arguments[position] = tensor
         computed: dict[object, Any] = {}
         results: list[Tensor | None] = []
-        for gradient, is_complex, item in inputs:
+        for gradient, is_complex, item in recipe.inputs:
             if gradient is None:
                 results.append(None)
                 continue
@@ -150,9 +164,9 @@ class InfiniOpsRerun(torch.autograd.Function):
     """Keeps the inputs, and differentiates the reference on them."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Declaration, Sequence[Any], Run], *inputs: Tensor) -> Any:
-        declaration, values, run = call
-        result = run(values)
+    def forward(ctx: Any, call: tuple[Declaration, Any, Run, Any], *inputs: Tensor) -> Any:
+        declaration, values, run, config = call
+        result = run(declaration, values, config)
         outputs = result if isinstance(result, tuple) else (result,)
         ctx.declaration = declaration
         ctx.values = map_tensors(lambda tensor: _Outline(tensor.shape), values)
@@ -198,16 +212,9 @@ _apply, _apply_rerun = (
 )
 
 
-def record(declaration: Declaration, values: Sequence[Any], run: Run) -> Any:
-    """`None` for a call that `needs_gradient` refuses."""
-    tensors = declaration.tensors(values)
-    inputs = [tensor for _, tensor in tensors]
-    if not declaration.gradients:
-        return _apply_rerun((declaration, values, run), *inputs)
-    recipe = _recipe(declaration, *[(p, t.requires_grad, t.is_complex()) for p, t in tensors])
-    if recipe is None or _excluded(declaration, values):
-        return None
-    if (flag := declaration.gradient_flag) and not values[place := declaration.positions[flag]]:
-        flagged = (*values[:place], True, *values[place + 1 :])
-        return _apply((declaration, flagged, run, recipe), *inputs)[0]
-    return _apply((declaration, values, run, recipe), *inputs)
+def record(declaration: Declaration, values: Sequence[Any], run: Run, config: Any) -> Any:
+    """A call that `needs_gradient`. `run` takes the declaration as its operator."""
+    inputs = [tensor for _, tensor in declaration.tensors(values)]
+    if declaration.gradients:
+        return Recipe(declaration, values).record(run, declaration, values, config, inputs)
+    return _apply_rerun((declaration, values, run, config), *inputs)

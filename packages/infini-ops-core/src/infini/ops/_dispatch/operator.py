@@ -13,7 +13,7 @@ import torch
 import infini.ops as ops
 from infini.ops import _native, _torch_probes
 from infini.ops._config import Config, resolve_config
-from infini.ops._dispatch.autograd import record
+from infini.ops._dispatch.autograd import Recipe, needs_gradient
 from infini.ops._dispatch.planning import on_stream, planner
 from infini.ops._dispatch.torch_library import as_returned, call_through_torch
 from infini.ops.declare._autocast import autocast
@@ -47,6 +47,7 @@ class Operator(_native.Operator):
 
     def __init__(self, declaration: Declaration) -> None:
         self._declaration = declaration
+        self._recipes: dict[int, Recipe] = {}
         self.__name__ = self.__qualname__ = declaration.name
         self.__module__ = "infini.ops"
         text = f"{declaration.usage}\n\nComputes {declaration.summary}. {declaration.details}"
@@ -125,12 +126,19 @@ class Operator(_native.Operator):
             return None
         return autocast(self._declaration, values)
 
-    def _record(self, values: tuple[Any, ...], config: Any, implementation_index: Any) -> Any:
-        """An eager call of plain tensors that needs a gradient. `None` diverts it."""
-        if implementation_index is not None:
-            config = self._resolve_config(config, implementation_index)
-        below = _native.call_below_torch
-        return record(self._declaration, values, lambda given: below(self, given, config))
+    def _record(self, values: tuple[Any, ...], form: int, config: Any, pin: Any) -> Any:
+        """A call of plain tensors that needs a gradient. `form` tells which, and `None` diverts."""
+        if (recipe := self._recipes.get(form)) is None:
+            declaration = self._declaration
+            if any(parameter.is_output for parameter, _ in declaration.tensors(values)):
+                return None
+            needs_gradient(declaration, values, allocates=True)
+            if (recipe := Recipe(declaration, values)).follows_from_tensors:
+                self._recipes[form] = recipe
+        if pin is not None:
+            config = self._resolve_config(config, pin)
+        inputs = map(values.__getitem__, recipe.given)
+        return recipe.record(_native.call_below_torch, self, values, config, inputs)
 
     def _check_memory(self, values: tuple[Any, ...]) -> None:
         check_memory(self._declaration, values)

@@ -124,6 +124,11 @@ def _run_below_torch(operator: Any, values: tuple[Any, ...], controls: Mapping[s
     return _native.call_below_torch(operator, values, Config(**controls) if controls else None)
 
 
+def _call_below_autograd(declaration: Declaration, values: Sequence[Any], config: Config) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return call_through_torch(declaration, values, {"config": config})
+
+
 def _has_rivals(
     declaration: Declaration, values: Sequence[Any], controls: Mapping[str, Any]
 ) -> bool:
@@ -271,10 +276,6 @@ class _Overload:
     def _differentiate(self, *args: Any, **controls: Any) -> Any:
         declaration, values = self._declaration, self._values(args)
 
-        def run(given: Sequence[Any]) -> Any:
-            with torch._C._AutoDispatchBelowAutograd():
-                return call_through_torch(declaration, given, {"config": Config(**controls)})
-
         if not needs_gradient(declaration, values, not self._takes_outputs):
             with torch._C._AutoDispatchBelowAutograd():
                 return self._call_again(args, controls)
@@ -282,7 +283,7 @@ class _Overload:
             with _torch_probes.without_autocast():
                 return self._padded(_new_results(declaration, values))
         if declaration.recorded is None:
-            made = record(declaration, values, run)
+            made = record(declaration, values, _call_below_autograd, Config(**controls))
             return self._padded(made if isinstance(made, tuple) else (made,))
         if controls.get("strict") and controls.get("implementation_index") not in (
             None,

@@ -282,7 +282,7 @@ class Declaration(_Settled):
     recorded: Callable[..., torch.Tensor | None] | None = None
     # Its reference is differentiable, and is run again in the backward pass of another slot.
     differentiates_reference: bool = False
-    # A call that gives one of these parameters, which default to `None`, has no gradient.
+    # A call that gives one of these, which default to `None`, has no gradient.
     gradient_excludes: tuple[str, ...] = ()
     # The flag for further outputs that `gradients` read. Those of unused outputs are then `None`.
     gradient_flag: str | None = None

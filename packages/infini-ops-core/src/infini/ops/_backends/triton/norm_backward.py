@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _MAX_WIDTH = 16384
 # Programs sum the weight's and bias's gradients over their rows, and a second kernel over them.
-_PROGRAMS, _SUMMED_ROWS, _SUMMED_COLUMNS = 1024, 256, 16
+_ELEMENTS_AT_ONCE, _SUMMED_ROWS, _SUMMED_COLUMNS = 1 << 20, 256, 16
 
 
 @jit
@@ -49,11 +49,18 @@ def norm_backward(
     of_bias = tl.zeros((BLOCK_ROWS, BLOCK_SIZE), tl.float32)
     if weight is not None:
         factors = widen(tl.load(weight + column * weight_strides[0], column < width, 0.0)) + offset
-    for first in range(program * BLOCK_ROWS, rows, tl.num_programs(0) * BLOCK_ROWS):
+    later = program * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
+    exists, step = (later < rows) & (column < width), tl.num_programs(0) * BLOCK_ROWS
+    next_values = tl.load(cells(input, input_strides, sizes, later, column), exists, 0.0)
+    next_grads = tl.load(cells(grad, grad_strides, sizes, later, column), exists, 0.0)
+    for first in range(program * BLOCK_ROWS, rows, step):
         row = first + tl.arange(0, BLOCK_ROWS).to(tl.int64)[:, None]
         mask = (row < rows) & (column < width)
-        values = widen(tl.load(cells(input, input_strides, sizes, row, column), mask, 0.0))
-        grads = widen(tl.load(cells(grad, grad_strides, sizes, row, column), mask, 0.0))
+        values, grads = widen(next_values), widen(next_grads)
+        # The next rows are on their way while these are summed.
+        exists = (row + step < rows) & (column < width)
+        next_values = tl.load(cells(input, input_strides, sizes, row + step, column), exists, 0.0)
+        next_grads = tl.load(cells(grad, grad_strides, sizes, row + step, column), exists, 0.0)
         weighted = grads if weight is None else grads * factors
         if CENTRED:
             values = tl.where(mask, values - tl.sum(values, 1, keep_dims=True) / width, 0.0)
@@ -102,7 +109,8 @@ def _launch(call: Call, **tile: int) -> Launch | Launches:
     given |= {"weight": "weight", "eps": "eps", "CENTRED": is_centred}
     given["weight_strides"] = None if weight is None else planning.strides_of(weight)
     given["offset"] = 0.0 if is_centred else float(call["weight_offset"])
-    count = min(planning.blocks(call["input"].numel() // width, 2 * tile["BLOCK_ROWS"]), _PROGRAMS)
+    most = max(_ELEMENTS_AT_ONCE // (tile["BLOCK_ROWS"] * tile["BLOCK_SIZE"]), 128)
+    count = min(planning.blocks(call["input"].numel() // width, 2 * tile["BLOCK_ROWS"]), most)
     summed = [name for name in ("weight", "bias")[: 1 + is_centred] if call[name] is not None]
     if not summed:
         return Launch((count,), **given)

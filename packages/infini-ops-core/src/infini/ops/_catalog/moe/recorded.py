@@ -24,8 +24,9 @@ class _Regroup(torch.autograd.Function):
         ctx.save_for_backward(tokens, places)
         ctx.sums = sums
         if not sums:
-            return rows.index_select(0, tokens)
-        return rows.index_select(0, places.flatten()).view(*places.shape, rows.shape[1]).sum(1)
+            return ops.embedding(tokens, rows)
+        gathered = ops.embedding(places, rows)
+        return gathered.sum(1) if rows.dtype is torch.float64 else ops.moe_sum(gathered)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -57,7 +58,7 @@ def in_steps(a: Any, activated: Callable[..., Tensor]) -> Tensor:
 
     both = ops.grouped_mm(_regroup(x, *order, False), a.w1.mT, ordered.starts[1:])
     inner = _gated(both if a.w1_bias is None else both + bias_of(a.w1_bias), a, activated)
-    results = ops.grouped_mm(inner * shares, a.w2.mT, ordered.starts[1:])
+    results = ops.grouped_mm(ops.mul(inner, shares), a.w2.mT, ordered.starts[1:])
     if a.w2_bias is not None:
         results = results.addcmul(bias_of(a.w2_bias), shares)
     total: Tensor = _regroup(results, *order, True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from infini.ops import _torch_probes
 from infini.ops._catalog.attention import options, ragged
 from infini.ops._catalog.common import indexing
 from infini.ops._catalog.common.requirements import (
@@ -19,6 +21,7 @@ from infini.ops._catalog.common.requirements import (
     require_one_float_dtype,
     require_shape,
 )
+from infini.ops._catalog.common.shorthand import always
 from infini.ops._errors import ArgumentValueError
 from infini.ops.declare import Accuracy, Declaration, Kind, Make, Parameter, Result, output
 from infini.ops.declare._declaration import named
@@ -85,8 +88,12 @@ def _packed(a: Any) -> tuple[Any, ...]:
     return queries[:-1], queries.diff(), pages, keys.diff(), bounds
 
 
-def _reference(*values: Any) -> tuple[Tensor, ...]:
+def _gradients(rounds: bool, *values: Any) -> tuple[Tensor, ...]:
+    """If it `rounds`, then where fused kernels do: each product's factors, and each head's sums."""
     a = _named(values)
+
+    def rounded(tensor: Tensor) -> Tensor:
+        return tensor.to(a.q.dtype).to(tensor.dtype) if rounds else tensor
 
     def by_token(tensor: Tensor, rank: int = 3, padding: float = 0) -> Tensor:
         """With a last row for the places that no query has."""
@@ -96,34 +103,41 @@ def _reference(*values: Any) -> tuple[Tensor, ...]:
     q, grad, lse = by_token(a.q), by_token(a.grad), by_token(a.softmax_lse.mT, 2, math.inf)
     means = (grad * by_token(a.result)).sum(2)
     means = means if a.lse_grad is None else means - by_token(a.lse_grad.mT, 2)
-    totals = [by_token(torch.zeros_like(tensor)) for tensor in (a.q, a.k, a.v)]
     q_starts, q_lengths, pages, *rest = _packed(a)
-    for block in ragged.blocks(a, q[:-1], q_starts, q_lengths, pages, *rest):
-        token, (batch, kv_heads, _, keys) = block.token, block.k.shape
+    (heads, kv_heads), spare = (q.shape[1], a.k.shape[-2]), pages.keys.shape[1]
+    of_q = torch.zeros_like(q)
+    of_k, of_v = (q.new_zeros(spare + 1, heads, tensor.shape[-1]) for tensor in (a.k, a.v))
 
-        def grouped(rows: Tensor) -> Tensor:
-            """From `[B, Q, heads, N]` to `[B, kv_heads, heads of each * Q, N]`."""
-            return rows.transpose(1, 2).unflatten(1, (kv_heads, -1)).flatten(2, 3)  # noqa: B023
+    def in_groups(tensor: Tensor) -> Tensor:
+        """`[B, heads, ...]` as `[B, kv_heads, heads of each, ...]`."""
+        return tensor.unflatten(1, (kv_heads, heads // kv_heads))
 
-        is_query = (token < len(q) - 1)[:, None, :, None]
-        scores = block.scores.where(is_query, -math.inf)
-        weights = (scores - lse[token].mT[..., None]).exp_().view(batch, kv_heads, -1, keys)
-        given = grouped(grad[token])
-        slopes = (given @ block.v.mT - grouped(means[token][..., None])).mul_(weights)
+    for rows, token, ahead, scores, k, v, used in ragged.blocks(
+        a, q[:-1], q_starts, q_lengths, pages, *rest
+    ):
+        scores = scores.where((token < len(q) - 1)[:, None, :, None], -math.inf)
+        weights, given = (scores - lse[token].mT[..., None]).exp_(), grad[token].transpose(1, 2)
+        slopes = (in_groups(given) @ v.mT[:, :, None]).flatten(1, 2)
+        slopes = slopes.sub_(means[token].mT[..., None]).mul_(weights)
         if a.softcap:
-            capped = scores + ragged.alibi(a, block.ahead, block.rows, scores.dtype)
-            slopes *= 1 - (capped / a.softcap).clamp_(-1, 1).square_().view_as(slopes)
-        slopes *= ragged.scale_of(a)
-        k = block.k.where(block.used[:, None, None], 0)
-        totals[0][token] = (slopes @ k.mT).view(*scores.shape[:3], -1).transpose(1, 2)
-        places = pages.starts[block.rows, None] + torch.arange(keys, device=q.device)
-        places = places.where(block.used, len(totals[1]) - 1).flatten()
-        for total, part in zip(
-            totals[1:], (slopes.mT @ grouped(q[token]), weights.mT @ given), strict=True
-        ):
-            total.index_add_(0, places, part.transpose(1, 2).flatten(0, 1))
-    pairs = zip(totals, (a.q, a.k, a.v), strict=True)
-    return tuple(total[:-1].view(tensor.shape) for total, tensor in pairs)
+            capped = scores + ragged.alibi(a, ahead, rows, scores.dtype)
+            slopes *= 1 - (capped / a.softcap).clamp_(-1, 1).square_()
+        slopes, keys = rounded(slopes), k.mT.where(used[:, None, :, None], 0)
+        of_q[token] = (in_groups(slopes) @ keys[:, :, None]).flatten(1, 2).transpose(1, 2)
+        places = pages.starts[rows, None] + torch.arange(used.shape[1], device=q.device)
+        products = slopes.mT @ q[token].transpose(1, 2), rounded(weights).mT @ given
+        for total, part in zip((of_k, of_v), products, strict=True):
+            total.index_add_(
+                0, places.where(used, spare).flatten(), part.transpose(1, 2).flatten(0, 1)
+            )
+    scale = ragged.scale_of(a)
+    of_k, of_v = (in_groups(rounded(total[:-1])).sum(2) for total in (of_k * scale, of_v))
+    return (of_q[:-1] * scale).view(a.q.shape), of_k.view(a.k.shape), of_v.view(a.v.shape)
+
+
+def _direct(*values: Any) -> tuple[Tensor, ...]:
+    with _torch_probes.without_autocast():
+        return _gradients(False, *values)
 
 
 def _extent(a: Any) -> tuple[int, int]:
@@ -169,7 +183,11 @@ def _samples(make: Make) -> Iterator[dict[str, Any]]:
         return given
 
     yield operands(2, queries=70, keys=70, depth=128) | {"causal": True}
-    yield operands(1, queries=9, keys=20, heads=4) | {"softmax_scale": -0.2}
+    # The kit tries a scale of 1 too, for which this `softmax_lse` must still be large enough.
+    yield operands(1, queries=9, keys=20, heads=4) | {
+        "q": make(1, 9, 4, 64) / 8,
+        "softmax_scale": -0.5,
+    }
     yield operands(1, queries=9, keys=20) | {"causal": True, "window_size": (4, 0)}
     yield packed([5, 0, 3, 2], [1, 4, 9, 0], spare=2) | {"causal": True}
     yield packed([17, 9], [4, 11], heads=1, depth=40) | {"window_size": (3, 12)}
@@ -182,7 +200,7 @@ DECLARATION = Declaration(
     "the gradients of `q`, `k` and `v`, from an attention's `result` and `softmax_lse`",
     _PARAMETERS,
     infer=_infer,
-    reference=_reference,
+    reference=functools.partial(_gradients, True),
     samples=_samples,
     dtypes=(*FLOATS, torch.float64),
     details=(
@@ -190,7 +208,9 @@ DECLARATION = Declaration(
         "`flash_attn_with_kvcache`'s. Rows that belong to no sequence get zeros."
     ),
     accuracy=Accuracy.ATTENTION,
+    rounds_midway=True,
     sizes=_sizes,
+    direct=always(_direct),
     flops=lambda *values: 10 * values[1].numel() * _extent(_named(values))[1],
     valid_values=_valid_values,
 )
