@@ -26,6 +26,7 @@ INTERPRETS = not HAS_GPU and os.environ.pop("TRITON_INTERPRET", "") != "0"
 SKIPS = {
     "gpu": not HAS_GPU and "needs an NVIDIA GPU; see `ci/gpu`",
     "triton": not HAS_TRITON and "needs Triton",
+    "ninetoothed": not importlib.util.find_spec("ninetoothed") and "needs NineToothed",
     "interpreted": not INTERPRETS and "this process's Triton compiles, so it cannot interpret",
     "compiled": INTERPRETS and "this process's Triton interprets; set `TRITON_INTERPRET=0`",
 }

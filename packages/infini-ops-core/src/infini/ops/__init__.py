@@ -52,6 +52,10 @@ def _aten() -> _types.ModuleType:
     return aten
 
 
+def _adapted() -> _types.ModuleType:
+    return _importlib.import_module(f"{__name__}._compat")
+
+
 @_collections_paused()
 def _publish_catalog() -> None:
     for declaration in _catalog.infini_ops_operators():
@@ -68,18 +72,18 @@ _publish_catalog()
 
 
 def __getattr__(name: str) -> object:
-    """The rest of PyTorch. It is not in `__all__`, where it would hide builtins such as `sum`."""
+    """The rest of PyTorch and of the C++ InfiniOps. In `__all__`, `sum` would hide the builtin."""
     if "::" in name and (declaration := _REGISTRY.declaration(name)):
         return _dispatch.operator_for(declaration)
     if name in _LATER:
         _importlib.import_module(f"{__name__}.tuning")  # Before its modules, as in a first call.
         module = _importlib.import_module(f"{__name__}.{_LATER[name]}")
         found = getattr(module, name, module)
-    elif (found := _aten().find(name)) is None:
+    elif (found := _adapted().find(name) or _aten().find(name)) is None:
         raise AttributeError(f"module 'infini.ops' has no attribute '{name}'")
     globals()[name] = found
     return found
 
 
 def __dir__() -> list[str]:
-    return list({*globals(), *_LATER, *_aten().names()})
+    return list({*globals(), *_LATER, *_adapted().NAMES, *_aten().names()})

@@ -1,5 +1,7 @@
 """Exceptions. Each is an `InfiniOpsError` and the builtin that fits."""
 
+from typing import NoReturn
+
 
 class InfiniOpsError(Exception):
     """The base of every error that infini-ops raises."""
@@ -39,6 +41,14 @@ def raise_as_own(context: str, error: BaseException) -> None:
     """Returns for other types, such as out-of-memory, which callers catch by name."""
     if own_type := _OWN_TYPES.get(type(error)):
         raise own_type(f"{context}: {error}") from error
+
+
+def raise_named(context: str, error: Exception) -> NoReturn:
+    """Ours or not, with the context before its message."""
+    if isinstance(error, InfiniOpsError):
+        raise type(error)(f"{context}: {error}") from None
+    raise_as_own(context, error)
+    raise error
 
 
 def describe(error: BaseException) -> str:

@@ -33,13 +33,15 @@ def explain(operator: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     from infini.ops._dispatch.aten.operator import AtenOperator  # Not loaded at import.
 
     aten = getattr(operator, "_operator", operator)
+    if isinstance(getattr(aten, "_target", None), AtenOperator):
+        aten, args, kwargs = aten._forwarded(args, kwargs)
     if isinstance(aten, AtenOperator) and not aten._with_slots(args, kwargs):
         config = aten._check(args, kwargs)
         slot = aten._unplanned_slot(*aten._bind(args, kwargs), config)
         index, backend = (slot.index, slot.backend.name) if slot else (TORCH_SLOT, "torch")
         source = "pinned" if config.implementation_index == index else "default"
         return Explanation(index, backend, "", source, {}, {}, "")
-    call, config = describe_call(operator, args, kwargs)
+    call, config = describe_call(aten, args, kwargs)
     platform = REGISTRY.platform(call.device)
     declined: dict[int, str] = {}
 

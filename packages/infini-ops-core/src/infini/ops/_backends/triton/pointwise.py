@@ -196,7 +196,7 @@ def _halves(call: Call, BLOCK_SIZE: int) -> Launch:
     return _launch(BLOCK_SIZE, formula, [out, input, input], other="input", other_offset=offset)
 
 
-def _declines_binary(call: Call) -> str | None:
+def declines_binary(call: Call) -> str | None:
     result = call.results[0].dtype
     if reason := planning.declines_non_floats(call):
         return reason
@@ -212,7 +212,7 @@ def _implementation(name: str, launch: Callable[..., Launch], **fields: Any) -> 
 
 
 IMPLEMENTATIONS = [
-    *(_implementation(n, _binary, declines=_declines_binary) for n in ("add", "sub", "mul", "div")),
+    *(_implementation(n, _binary, declines=declines_binary) for n in ("add", "sub", "mul", "div")),
     _implementation("cast", _cast),
     *(_implementation(n, _halves, unmeasured=True) for n in ("silu_and_mul", "gelu_and_mul")),
 ]

@@ -7,6 +7,8 @@ import functools
 import torch
 
 from infini.ops._dispatch.aten.operator import AtenOperator
+from infini.ops._dispatch.aten.python_forms import PYTHON_FORMS
+from infini.ops._dispatch.aten.respelling import RespellingOperator
 from infini.ops._dispatch.aten.schemas import read_overloads
 from infini.ops._dispatch.operator_class import make_class
 from infini.ops._registry.operators import DECLARATIONS
@@ -36,7 +38,8 @@ def find(wanted: str) -> object | None:
     if name not in _built:
         objects: dict[str, object] = {}
         if overloads := read_overloads(aten_name):
-            operator = AtenOperator(name, aten_name, overloads)
+            kind = RespellingOperator if name in PYTHON_FORMS else AtenOperator
+            operator = kind(name, aten_name, overloads)
             objects = {name: operator, class_name_of(name): make_class(operator)}
         _built.setdefault(name, objects)  # Another thread may have been first.
     return _built[name].get(wanted)

@@ -36,16 +36,21 @@ def _type_of(value: Any) -> object:
     return frozenset(map(type, value)) if isinstance(value, (list, tuple)) else type(value)
 
 
+def form_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[object, ...]:
+    """All that a call's binding depends on."""
+    return (*kwargs, *map(_type_of, (*args, *kwargs.values())))
+
+
 def _device_of(values: Sequence[Any]) -> torch.device:
     devices = [tensor.device for tensor in tensors_in(values)] or [torch.empty(0).device]
     return next((device for device in devices if device.type != "cpu"), devices[0])
 
 
-def _by_name(overload: Overload, values: Sequence[Any]) -> dict[str, Any]:
+def by_name(overload: Overload, values: Sequence[Any]) -> dict[str, Any]:
     return dict(zip((a.name for a in (*overload.inputs, *overload.outputs)), values, strict=True))
 
 
-def _controls(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def controls_in(kwargs: Mapping[str, Any]) -> dict[str, Any]:
     return {name: kwargs[name] for name in CONTROLS if name in kwargs}
 
 
@@ -119,10 +124,10 @@ class AtenOperator(_native.Router):
         declaration = self._implemented(overload, values)
         if declaration is None or not declaration.writable:
             return None
-        keywords = _by_name(overload, values)
+        keywords = by_name(overload, values)
         if any(a.takes_number and not torch.is_tensor(keywords[a.name]) for a in overload.inputs):
             return None
-        return OPERATORS[declaration], keywords | _controls(kwargs)
+        return OPERATORS[declaration], keywords | controls_in(kwargs)
 
     # The native router calls these.
 
@@ -142,13 +147,13 @@ class AtenOperator(_native.Router):
         overload, values = self._bind(args, kwargs)
         tensors, written = tensors_in(values), tensors_in(values[len(overload.inputs) :])
         if not has_own_memory(tensors) or not self._implemented(overload, values):
-            return self._run(overload, values, _controls(kwargs))
+            return self._run(overload, values, controls_in(kwargs))
         read = tensors_in(values[: len(overload.inputs)])
         is_strided = all(tensor.layout is torch.strided for tensor in tensors)
         is_apart = is_strided and (not written or _native.overlap(written, read) == "none")
         if is_apart and (found := self._with_slots(args, kwargs)):
             return found[0](**found[1])
-        return self._run(overload, values, _controls(kwargs), may_use_slots=is_strided)
+        return self._run(overload, values, controls_in(kwargs), may_use_slots=is_strided)
 
     def _call_and_approve(self, /, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
         """The result, and whether torch may write the outputs of such a call from now on."""
@@ -182,7 +187,7 @@ class AtenOperator(_native.Router):
             slot = self._unplanned_slot(overload, values, config) if may_use_slots else None
             if slot is not None:
                 names = self._declarations[slot.implementation.operator].positions
-                given = _by_name(overload, values)
+                given = by_name(overload, values)
                 compute = functools.partial(
                     run_unplanned, slot, [given[name] for name in names], len(outputs)
                 )
@@ -202,7 +207,7 @@ class AtenOperator(_native.Router):
             raise
 
     def _unplanned_slot(self, overload: Overload, values: list[Any], config: Config) -> Slot | None:
-        declaration, given = self._implemented(overload, values), _by_name(overload, values)
+        declaration, given = self._implemented(overload, values), by_name(overload, values)
         tensors, device = tensors_in(values), _device_of(values)
         if (
             declaration is None
@@ -222,7 +227,7 @@ class AtenOperator(_native.Router):
         given = [*args, *kwargs.values()]
         if is_traced:
             binding = self._find_binding(args, kwargs)
-        elif known := self._bindings.get(key := (*kwargs, *map(_type_of, given))):
+        elif known := self._bindings.get(key := form_of(args, kwargs)):
             binding = known
         else:
             binding = self._bindings[key] = self._find_binding(args, kwargs)
