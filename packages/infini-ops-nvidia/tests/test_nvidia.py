@@ -90,7 +90,8 @@ def test_importing_and_listing_create_no_context():
     driver.cuDevicePrimaryCtxGetState(0, ctypes.byref(flags), ctypes.byref(active))
     print(active.value)
     """
-    assert run_python(code).stdout == f"{[0, 8, 10] if find_spec('triton') else [0, 8]}\n0\n"
+    slots = [0, 8, *[9] * bool(find_spec("ninetoothed")), *[10] * bool(find_spec("triton"))]
+    assert run_python(code).stdout == f"{slots}\n0\n"
 
 
 @pytest.mark.gpu

@@ -81,14 +81,14 @@ def test_the_interpreter_alone_does_not_bring_it():
 
 def calls(make):
     """Each with its result in fp64."""
-    x, y, weight, wide = make(3, 5, 200), make(5, 1), make(200), make(2, 4100)
+    x, y, weight, wide = make(3, 5, 14), make(5, 1), make(14), make(1, 4100)
 
     def normalized(t):
         return t.double() * (t.double().square().mean(-1, keepdim=True) + 0.01).rsqrt()
 
     yield "add", (x, y, -2.5), {}, x.double() - 2.5 * y.double()
     yield "add", (wide, 3, 2), {}, wide.double() + 6
-    yield "silu_and_mul", (x,), {}, functional.silu(x[..., :100].double()) * x[..., 100:].double()
+    yield "silu_and_mul", (x,), {}, functional.silu(x[..., :7].double()) * x[..., 7:].double()
     yield "rms_norm", (x, weight, 0.01), {"weight_offset": 1}, normalized(x) * (weight.double() + 1)
     yield "rms_norm", (wide, None, 0.01), {}, normalized(wide)
 

@@ -12,6 +12,7 @@ from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 import infini.ops as ops
+from infini.ops._dispatch.aten.operator import AtenOperator
 from support import DEVICES, GPU, pinned, run_python
 
 needs_dynamo = pytest.mark.skipif(torch.__version__ < "2.6", reason="tracing needs torch 2.6")
@@ -39,7 +40,7 @@ def test_none_is_built_at_import():
 
 
 def test_each_has_a_class_of_its_own():
-    names = [name for name in dir(ops) if type(getattr(ops, name)).__name__ == "AtenOperator"]
+    names = [name for name in dir(ops) if isinstance(getattr(ops, name), AtenOperator)]
     assert len(names) > 400
     for name in names:
         made = getattr(ops, "".join(word.capitalize() for word in name.split("_")))

@@ -123,7 +123,7 @@ def test_active_implementation_indices(install):
     assert ops.Mul.active_implementation_indices("CPU") == [0, 8]
     for unknown in ("nonsense", "nn", "", "cambricon", "cpu:7"):
         assert ops.Add.active_implementation_indices(unknown) == []
-    on_gpu = [0, 8, 10] if find_spec("triton") else [0, 8]
+    on_gpu = [0, 8, *[9] * bool(find_spec("ninetoothed")), *[10] * bool(find_spec("triton"))]
     for name in ("cuda", "nvidia"):
         assert ops.Add.active_implementation_indices(name) == on_gpu * torch.cuda.is_available()
 

@@ -26,7 +26,7 @@ class _Controls(TypedDict, total=False):
     implementation_index: int | None
     config: Config | Mapping[str, Any] | None
 
-# The ATen operators, which follow the installed torch.
+# The ATen operators, which follow the installed torch, and the C++ InfiniOps's other forms.
 def __getattr__(name: str) -> Any: ...
 def relu(input: Tensor, out: Tensor | None = None, **controls: Unpack[_Controls]) -> Tensor:
     """Computes `max(input, 0)`."""
