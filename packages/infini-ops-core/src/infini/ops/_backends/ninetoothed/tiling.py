@@ -42,13 +42,14 @@ def _kernel(application: Callable[..., None], ranks: tuple[int, ...], width: int
 
 
 def _dimensions(tensors: Sequence[Tensor], by_rows: bool) -> list[planning.Dimension]:
-    """As few as will do, the slowest first."""
+    """As few as will do. Tiles cover the last two: the longest of the rest, and the fastest."""
     shape = tensors[0].shape
     strides = [planning.broadcast_strides(t.shape, t.stride(), len(shape)) for t in tensors]
     row = [(shape[-1], tuple(own[-1] for own in strides))] if by_rows else []
     separate = planning.dimensions(shape[: len(shape) - len(row)], *strides)
     separate.sort(key=lambda dimension: dimension[1][0])
-    return (row + planning.merged(separate, len(tensors)))[::-1]
+    fastest, *rest = row + planning.merged(separate, len(tensors))
+    return [*sorted(rest), fastest]
 
 
 def _span(tensor: Tensor) -> int:
