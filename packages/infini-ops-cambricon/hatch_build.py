@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import shlex
+import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).parent
 INCLUDES = (ROOT / "core", ROOT.parent / "infini-ops-core/src/infini/ops/include")
@@ -17,6 +19,12 @@ SDK_FILES = ("include/cnnl.h", "include/cnrt.h", "lib64/libcnnl.so", "lib64/libc
 
 class CambriconBuildHook(library_hook.LibraryHook):
     package, device_type = "infini_ops_cambricon", 12
+
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        try:
+            super().initialize(version, build_data)
+        except subprocess.CalledProcessError as error:  # The other slots need no library.
+            self.app.display_warning(f"{error} Slot 0 is left out.")
 
     def toolchain(self) -> library_hook.Toolchain | None:
         if not os.environ.get("NEUWARE_HOME"):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).parent
 INCLUDES = (ROOT / "core", ROOT.parent / "infini-ops-core/src/infini/ops/include")
@@ -14,7 +16,13 @@ import library_hook  # noqa: E402
 
 class MetaxBuildHook(library_hook.LibraryHook):
     # MetaX's torch exports its tensors as CUDA's.
-    package, device_type, portable = "infini_ops_metax", 2, ("host", "gpu")
+    package, device_type, portable = "infini_ops_metax", 2, ("host", "gpu", "cuda_like")
+
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        try:
+            super().initialize(version, build_data)
+        except subprocess.CalledProcessError as error:  # The other slots need no library.
+            self.app.display_warning(f"{error} Slot 0 is left out.")
 
     def toolchain(self) -> library_hook.Toolchain | None:
         if not os.environ.get("MACA_PATH"):

@@ -23,6 +23,7 @@ const Function<void*, void* const*, uint64_t> kCreateList(
 const Function<int, void*> kDestroyTensor("aclDestroyTensor");
 const Function<int, void*> kDestroyScalar("aclDestroyScalar");
 const Function<int, void*> kDestroyList("aclDestroyTensorList");
+const Function<int, void*> kMakeRepeatable("aclSetAclOpExecutorRepeatable");
 const Function<int, void*> kDestroyExecutor("aclDestroyAclOpExecutor");
 
 template <const Function<int, void*>& kDestroy>
@@ -86,7 +87,9 @@ Handle Describe(const std::vector<Tensor>& tensors) {
   return list;
 }
 
-void DestroyExecutor(void* executor) { kDestroyExecutor(executor); }
+void DestroyExecutor(void* executor) {
+  if (kMakeRepeatable(executor) == 0) kDestroyExecutor(executor);
+}
 
 DeviceScope::DeviceScope(int device) {
   int32_t current = -1;

@@ -90,6 +90,8 @@ struct Operator {
   Function<int, void*, uint64_t, void*, void*> launch;
 };
 
+// Of one that was not launched. CANN destroys only those made repeatable, so
+// one that it refuses to make so is left behind.
 void DestroyExecutor(void* executor);
 
 // Makes a device current on this thread.

@@ -3,6 +3,16 @@
 #include "matrix_terms.h"
 #include "operators.h"
 
+#if CNNL_MAJOR < 2  // The same functions had other names.
+#define cnnlCreateMatMulDescriptor cnnlMatMulDescCreate
+#define cnnlDestroyMatMulDescriptor cnnlMatMulDescDestroy
+#define cnnlCreateMatMulAlgo cnnlMatMulAlgoCreate
+#define cnnlDestroyMatMulAlgo cnnlMatMulAlgoDestroy
+#define cnnlGetBatchMatMulExAlgoHeuristic cnnlGetBatchMatMulAlgoHeuristic
+#define cnnlGetBatchMatMulExHeuristicResult cnnlGetBatchMatMulHeuristicResult
+#define cnnlBatchMatMulEx cnnlBatchMatMulBCast_v2
+#endif
+
 namespace infini_ops::cambricon {
 namespace {
 

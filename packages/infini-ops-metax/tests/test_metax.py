@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from vendor_cases import assert_as_on_the_cpu, outcome
 
 import infini.ops as ops
 from infini.ops import testing
@@ -17,7 +18,7 @@ from support.backends import compile_c
 metax = pytest.importorskip("infini_ops_metax", reason="see `ci/metax`")
 
 STAND_INS = Path(__file__).with_name("metax_stand_ins")
-SLOT_1 = [*metax._mcoplib.IMPLEMENTATIONS, *metax._attention.IMPLEMENTATIONS]
+SLOT_1 = [one for part in metax._SLOT_1.values() for one in part.IMPLEMENTATIONS]
 AS_METAX = "import torch; torch.version.maca = '3.0'\n"
 CLI = "from infini.ops._cli import app; app()"
 needs_library = pytest.mark.skipif(not metax._LIBRARY_PATH.exists(), reason="see `ci/metax`")
@@ -27,7 +28,7 @@ needs_library = pytest.mark.skipif(not metax._LIBRARY_PATH.exists(), reason="see
 def on_cpu(install, monkeypatch, without_cpu_kernels):
     """Slot 1's implementations, as slot 21 of the CPU."""
     monkeypatch.syspath_prepend(STAND_INS)
-    importlib.import_module("mcoplib._C")
+    importlib.import_module("mcoplib._moe_C")
     install("borrowed", *(dataclasses.replace(one, index=21) for one in SLOT_1))
     return {"config": ops.Config(implementation_index=21, strict=True)}
 
@@ -54,7 +55,7 @@ def test_it_claims_what_its_torch_calls_cuda_and_nvidia_declines(tmp_path, mark)
     assert "not built for NVIDIA" in listed["nvidia"]["reason"]
     assert (listed["metax"]["available"], list(listed["triton"]["slots"])) == (True, ["10"])
     notes = " ".join(listed["metax"]["notes"])
-    assert all(f"lacks `{name}`" in notes for name in ("mcoplib._C", "flash_attn"))
+    assert all(f"lacks `{name}`" in notes for name in metax._SLOT_1)
     assert ("No slot 0" in notes) == ("0" not in listed["metax"]["slots"])
 
 
@@ -66,6 +67,38 @@ def test_the_portable_kernels_compile_for_warps_of_64():
 @pytest.mark.parametrize("operator", [one.operator for one in SLOT_1])
 def test_slot_1_conforms_on_stand_ins(on_cpu, operator):
     testing.assert_conforms(testing.Subject("borrowed", torch.device("cpu"), operator, 21))
+
+
+CALLED = {
+    "softmax_of_padding": ["topk_softmax"],
+    "sigmoid_of_padding": ["topk_sigmoid"],
+    "bias_only_selects": ["topk_sigmoid"],
+    "negative_groups": ["grouped_topk"],
+    "int8_factors": ["cutlass_scaled_mm"],
+    "latent_write": ["concat_and_cache_mla"],
+    "latent_decode": ["flash_mla_with_kvcache"],
+    "latent_drafts": ["flash_mla_with_kvcache"],
+    "latent_blind_queries": ["flash_mla_with_kvcache"],
+    "latents_apart": [],  # Slot 8 takes it.
+    "latent_prefill": ["flash_attn_varlen_func"],
+}
+
+
+@pytest.mark.parametrize("case", CALLED)
+def test_the_vendors_operators_run_and_agree_with_slot_8(on_cpu, case):
+    (calls := importlib.import_module("flash_attn").calls).clear()
+    assert_as_on_the_cpu(case, outcome(case, "cpu", 21))
+    assert calls == CALLED[case]
+
+
+@pytest.mark.parametrize(
+    ("case", "missing"),
+    [("softmax_of_padding", "topk_softmax"), ("negative_groups", "grouped_topk")],
+)
+def test_a_router_of_another_release_is_declined(on_cpu, monkeypatch, case, missing):
+    monkeypatch.setattr(torch.ops._moe_C, missing, torch.ops._C.rms_norm)
+    with pytest.raises(NotImplementedError, match=f"has another `{missing}`"):
+        outcome(case, "cpu", 21)
 
 
 def test_indices_out_of_range_are_passed_over(on_cpu):

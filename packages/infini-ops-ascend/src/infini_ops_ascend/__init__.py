@@ -5,12 +5,16 @@ from __future__ import annotations
 import importlib.metadata
 
 from infini.ops.plugin import Backend, Implementation, KVCacheLayout, hookimpl
-from infini_ops_ascend import _aclnn, _attention, _fused, _system
+from infini_ops_ascend import _aclnn, _attention, _fused, _moe, _quantized, _system
+
+_SLOT_1 = [i for part in (_fused, _attention, _moe, _quantized) for i in part.IMPLEMENTATIONS]
 
 
 def _notes() -> list[str]:
-    reason = not _system.why_unavailable() and _aclnn.why_missing()
-    return [f"no slot 0: {reason}"] if reason else []
+    if _system.why_unavailable():
+        return []
+    reasons = (_aclnn.why_missing(), _system.why_too_old())
+    return [f"no slot {index}: {reason}" for index, reason in enumerate(reasons) if reason]
 
 
 @hookimpl
@@ -29,4 +33,4 @@ def infini_ops_backend() -> Backend:
 
 @hookimpl
 def infini_ops_implementations() -> list[Implementation]:
-    return [*_aclnn.implementations(), *_fused.IMPLEMENTATIONS, *_attention.IMPLEMENTATIONS]
+    return [*_aclnn.implementations(), *([] if _system.why_too_old() else _SLOT_1)]

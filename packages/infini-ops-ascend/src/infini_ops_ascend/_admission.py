@@ -16,6 +16,11 @@ from infini_ops_ascend._system import torch_npu
 Run = Callable[..., None]
 Prepare = Callable[[Call], Run | str]
 
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (torch.float32, *HALVES)
+FLOATS_ONLY = "takes float32, float16 and bfloat16 only"
+MAX_INNER = 65535  # Of a factor in a grouped or quantised product.
+
 _ATLAS_A2_OR_A3 = re.compile(r"Ascend910(B\d|_93)")
 # NCHW, NHWC, ND and NCDHW: those in which a tensor's strides describe its memory.
 _PLAIN_FORMATS = frozenset((0, 1, 2, 30))
@@ -41,7 +46,7 @@ def _are_plain(arguments: Iterable[Any]) -> bool:
 
 
 def implementation(
-    operator: str, index: int, name: str, prepare: Prepare, *, synchronizes: bool = False
+    operator: str, index: int, name: str, prepare: Prepare, **fields: Any
 ) -> Implementation:
     """Slot 8 takes each call that turns out to be beyond it only when it runs.
 
@@ -53,6 +58,7 @@ def implementation(
         run = prepare(call)
         if isinstance(run, str):
             return run
+        names = list(call.declaration.positions)
 
         def run_checked(*arguments: Any) -> None:
             try:
@@ -60,7 +66,9 @@ def implementation(
                     return run(*arguments)
             except OutsideLimitsError:
                 pass
-            getattr(ops, operator)(*arguments, implementation_index=8)
+            getattr(ops, operator)(
+                **dict(zip(names, arguments, strict=False)), implementation_index=8
+            )
 
         return run_checked
 
@@ -70,5 +78,5 @@ def implementation(
         prepare=prepare_checked,
         name=name,
         declines=_declines,
-        synchronizes=synchronizes,
+        **fields,
     )

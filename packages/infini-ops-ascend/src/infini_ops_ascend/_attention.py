@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from infini.ops.plugin import Call
-from infini_ops_ascend._admission import OutsideLimitsError, Run, implementation
+from infini_ops_ascend._admission import HALVES, OutsideLimitsError, Run, implementation
 from infini_ops_ascend._fused import write_cache
 from infini_ops_ascend._system import torch_npu
 
@@ -21,6 +21,8 @@ _UNMASKED, _TOP_LEFT, _BOTTOM_RIGHT = 0, 2, 3
 _MASK_SIZE = 2048
 _MAX_HEADS = 256
 _MAX_TOKENS = 1_000_000
+_LATENTS, _ROTATED = 512, 64
+_SCALES = ("sinks", "k_descale", "v_descale")
 
 
 @functools.cache
@@ -41,14 +43,16 @@ def _operands(q: Tensor, scale: float | None, mode: int) -> tuple[Tensor, dict[s
 
 def _why_not(call: Call, heads: int, max_depth: int, *unsupported: str) -> str | None:
     q, k, v = call.arguments[:3]
-    if q.dtype not in (torch.float16, torch.bfloat16):
+    if q.dtype not in HALVES or k.dtype is not q.dtype:
         return "takes float16 and bfloat16 only"
     for name in unsupported:
         value = call[name]
         if isinstance(value, Tensor) or (max(value) >= 0 if name == "window_size" else value):
             return f"takes no `{name}`"
-    if q.numel() == 0 or k.numel() == 0 or k.shape != v.shape:
-        return "takes no empty tensor, and keys and values of one shape"
+    if q.numel() == 0 or k.numel() == 0 or k.shape[:-1] != v.shape[:-1]:
+        return "takes no empty tensor, and a value for each key"
+    if not 0 < v.shape[-1] <= k.shape[-1]:
+        return "takes no values that are wider than the keys"
     if heads > _MAX_HEADS or q.shape[-1] > max_depth:
         return f"takes at most {_MAX_HEADS} heads of size {max_depth}"
     return None
@@ -87,7 +91,7 @@ def _lengths(offsets: list[int], total: int) -> list[int]:
 
 def _prepare_packed(call: Call) -> Run | str:
     unsupported = ("block_table", "alibi_slopes", "window_size", "softcap", "return_attn_probs")
-    if reason := _why_not(call, call["q"].shape[1], 768, *unsupported):
+    if reason := _why_not(call, call["q"].shape[1], 768, *unsupported, *_SCALES, "seqused_k"):
         return reason
     tokens = max(len(call["q"]), len(call["k"]))
     if not 1 <= len(call["cu_seqlens_q"]) - 1 <= 1000 or tokens > _MAX_TOKENS:
@@ -95,7 +99,7 @@ def _prepare_packed(call: Call) -> Run | str:
     mode = _BOTTOM_RIGHT if call["causal"] else _UNMASKED
 
     def run(q: Tensor, k: Tensor, v: Tensor, q_offsets: Any, k_offsets: Any, *rest: Any) -> None:
-        *_, scale, _, _, _, _, _, out, _, _ = rest
+        scale, out = rest[5], rest[11]
         q_offsets, k_offsets = q_offsets.tolist(), k_offsets.tolist()
         pairs = zip(_lengths(q_offsets, len(q)), _lengths(k_offsets, len(k)), strict=True)
         if mode != _UNMASKED and any(queries > keys for queries, keys in pairs):
@@ -115,8 +119,26 @@ def _blocks_in_use(table: Tensor, lengths: list[int], cache: Tensor) -> list[lis
     return used
 
 
+def _latent_operands(q: Tensor, cache: Tensor, blocks: list[list[int]]) -> tuple[Any, ...]:
+    """The operator needs the latents and the rotated parts apart, so the used blocks are copied.
+
+    Returns the query's and the keys' latents, their rotated parts as keywords, and the new blocks.
+    """
+    used = cache.index_select(0, torch.tensor([b for row in blocks for b in row], device=q.device))
+    (q, query_rope), (keys, key_rope) = (
+        [part.contiguous() for part in tensor.split([_LATENTS, _ROTATED], -1)]
+        for tensor in (q, used.flatten(2))
+    )
+    numbers = itertools.count()
+    renumbered = [[next(numbers) for _ in row] for row in blocks]
+    return q, keys, {"query_rope": query_rope, "key_rope": key_rope}, renumbered
+
+
 def _cached(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Any, v: Any, *rest: Any) -> None:
-    _, _, known, _, _, table, _, scale, causal, *_, out, _ = rest
+    known, table, scale, causal, out = (rest[i] for i in (2, 5, 7, 8, 14))
+    is_latent = v_cache.shape != k_cache.shape
+    if is_latent and v_cache.data_ptr() != k_cache.data_ptr():
+        raise OutsideLimitsError
     batch, queries, heads, _ = q.shape
     _, size, kv_heads, _ = k_cache.shape
     capacity, new = size * (1 if table is None else table.shape[1]), 0 if k is None else k.shape[1]
@@ -126,16 +148,19 @@ def _cached(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Any, v: Any, *rest: 
     if min(starts) < 0 or max(lengths) > capacity or min(lengths) < (queries if causal else 1):
         raise OutsideLimitsError
 
-    paging: dict[str, Any] = {}
+    q, options = _operands(q, scale, _BOTTOM_RIGHT if causal and queries > 1 else _UNMASKED)
     if table is None:
         blocks = [[sequence] for sequence in range(batch)]
         keys, values = k_cache[:batch], v_cache[:batch]
     else:
         blocks = _blocks_in_use(table, lengths, k_cache)
         keys, values = k_cache.flatten(2), v_cache.flatten(2)
+        if is_latent:
+            q, keys, rotated, blocks = _latent_operands(q, k_cache, blocks)
+            values, options = keys, options | rotated
         padded = [row + [0] * (table.shape[1] - len(row)) for row in blocks]
         table = torch.tensor(padded, dtype=torch.int32, device=q.device)
-        paging = {"block_table": table, "block_size": size}
+        options |= {"block_table": table, "block_size": size}
     if new:
         slots = [
             row[position // size] * size + position % size
@@ -144,7 +169,6 @@ def _cached(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Any, v: Any, *rest: 
         ]
         write_cache(k.flatten(0, 1), v.flatten(0, 1), slots, k_cache, v_cache)
 
-    q, options = _operands(q, scale, _BOTTOM_RIGHT if causal and queries > 1 else _UNMASKED)
     result, _ = torch_npu().npu_fused_infer_attention_score(
         q,
         keys,
@@ -153,37 +177,89 @@ def _cached(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Any, v: Any, *rest: 
         num_heads=heads,
         num_key_value_heads=kv_heads,
         input_layout="BSND",
-        **paging,
         **options,
     )
     out.copy_(result)
 
 
-def _prepare_cached(call: Call) -> Run | str:
-    batch, queries, heads, depth = call["q"].shape
-    cache, table = call["k_cache"], call["block_table"]
-    unsupported = ("rotary_cos", "cache_batch_idx", "cache_leftpad", "alibi_slopes", "window_size")
-    if reason := _why_not(call, heads, 512, *unsupported, "softcap", "return_softmax_lse"):
-        return reason
+def _why_not_latent(call: Call) -> str | None:
+    (_, queries, heads, _), keys, values = call["q"].shape, call["k_cache"], call["v_cache"]
+    is_latent = keys.shape[2:] == (1, _LATENTS + _ROTATED) and values.shape[3] == _LATENTS
+    if not (is_latent and keys.is_contiguous() and values.stride() == keys.stride()):
+        return "narrower values must be the first 512 of a dense cache with one head of 576"
+    if (
+        call["block_table"] is None
+        or keys.shape[1] not in (16, BLOCK_SIZE)
+        or call["k"] is not None
+    ):
+        return "a latent cache must have blocks of 16 or 128, and is not appended to"
+    if heads not in (32, 64, 128) or queries > (16 if call["causal"] else 1):
+        return "latent attention takes 32, 64 or 128 heads, and 1 query or up to 16 causal ones"
+    return None
+
+
+def _why_not_plain(call: Call) -> str | None:
+    (_, queries, heads, depth), cache = call["q"].shape, call["k_cache"]
     if not (cache.is_contiguous() and call["v_cache"].is_contiguous()):
         return "the caches must be contiguous"
     if depth % 16 or heads * depth >= 65535 or heads > 64 * cache.shape[2]:
         return "takes heads of a multiple of 16, under 65535 wide in all, in groups of at most 64"
     size, step = cache.shape[1], 16 if queries == 1 else BLOCK_SIZE
-    if table is not None and (size % step or size > 512):
+    if call["block_table"] is not None and (size % step or size > 512):
         return f"the block size must be a multiple of {step}, up to 512"
-    capacity = size * (1 if table is None else table.shape[1])
+    return None
+
+
+def _prepare_cached(call: Call) -> Run | str:
+    batch, queries, heads, _ = call["q"].shape
+    cache, table = call["k_cache"], call["block_table"]
+    is_latent = call["v_cache"].shape != cache.shape
+    unsupported = (
+        *("rotary_cos", "cache_batch_idx", "cache_leftpad", "alibi_slopes", "window_size"),
+        *("softcap", "return_softmax_lse", "tree_mask", *_SCALES),
+    )
+    if reason := _why_not(call, heads, _LATENTS + _ROTATED if is_latent else 512, *unsupported):
+        return reason
+    if reason := (_why_not_latent if is_latent else _why_not_plain)(call):
+        return reason
+    capacity = cache.shape[1] * (1 if table is None else table.shape[1])
     if batch > 65536 or max(capacity, queries) > 262144 or cache.numel() >= 1 << 31:
         return "takes at most 65536 sequences of 262144 tokens, in caches of under 2^31 elements"
     return _cached
 
 
-# The dense operator reads nothing back, but torch_npu cannot capture it in a graph either.
-IMPLEMENTATIONS = tuple(
-    implementation(name, 1, "fused", prepare, synchronizes=True)
-    for name, prepare in (
-        ("scaled_dot_product_attention", _prepare_dense),
-        ("flash_attn_varlen_func", _prepare_packed),
-        ("flash_attn_with_kvcache", _prepare_cached),
+def _merge(a: Tensor, a_lse: Tensor, b: Tensor, b_lse: Tensor, out: Tensor, lse: Tensor) -> None:
+    """The operator knows no empty part, so such a one gets zeros and the least weight."""
+    logs = [each.T.flatten() for each in (a_lse, b_lse)]
+    is_empty = [each.isinf() for each in logs]
+    merged, total = torch_npu().npu_attention_update(
+        [log.masked_fill(empty, -1e30) for log, empty in zip(logs, is_empty, strict=True)],
+        [
+            part.flatten(0, 1).masked_fill(empty[:, None], 0).contiguous()
+            for part, empty in zip((a, b), is_empty, strict=True)
+        ],
+        1,  # It returns the log-sum-exp too.
     )
+    out.copy_(merged.view(out.shape))
+    lse.copy_(total.masked_fill_(is_empty[0] & is_empty[1], torch.inf).view(out.shape[:2]).T)
+
+
+def _prepare_merge(call: Call) -> Run | str:
+    depth = call["a"].shape[2]
+    if call["a_lse"].dtype is not torch.float32 or depth % 8 or not 8 <= depth <= 512:
+        return "takes float32 log-sum-exps, and heads of a multiple of 8 up to 512"
+    return _merge
+
+
+IMPLEMENTATIONS = (
+    # The dense operator reads nothing back, but torch_npu cannot capture it in a graph either.
+    *(
+        implementation(name, 1, "fused", prepare, synchronizes=True, schema_version=version)
+        for name, prepare, version in (
+            ("scaled_dot_product_attention", _prepare_dense, 1),
+            ("flash_attn_varlen_func", _prepare_packed, 2),
+            ("flash_attn_with_kvcache", _prepare_cached, 2),
+        )
+    ),
+    implementation("merge_attn_states", 1, "fused", _prepare_merge),
 )

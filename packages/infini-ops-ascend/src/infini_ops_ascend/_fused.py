@@ -9,11 +9,8 @@ import torch
 from torch import Tensor
 
 from infini.ops.plugin import Call
-from infini_ops_ascend._admission import Run, implementation
+from infini_ops_ascend._admission import FLOATS, FLOATS_ONLY, Run, implementation
 from infini_ops_ascend._system import torch_npu
-
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-_FLOATS_ONLY = "takes float32, float16 and bfloat16 only"
 
 
 def _rows(tensor: Tensor) -> Tensor:
@@ -24,14 +21,15 @@ def _store(out: Tensor, result: Tensor) -> None:
     out.copy_(result.view(out.shape))
 
 
-def _rms_norm(input: Tensor, weight: Tensor, eps: float, out: Tensor) -> None:
+def _rms_norm(input: Tensor, weight: Tensor, eps: float, out: Tensor, offset: float) -> None:
+    weight = weight.float() + offset if offset else weight
     _store(out, torch_npu().npu_rms_norm(_rows(input), weight, float(eps))[0])
 
 
 def _prepare_rms_norm(call: Call) -> Run | str:
-    if call["input"].dtype not in _FLOATS:
-        return _FLOATS_ONLY
-    if call["weight"].dtype not in (call["input"].dtype, torch.float32):
+    if call["input"].dtype not in FLOATS:
+        return FLOATS_ONLY
+    if call["weight"] is None or call["weight"].dtype not in (call["input"].dtype, torch.float32):
         return "`weight` must be float32, or of the dtype of `input`"
     return _rms_norm
 
@@ -45,8 +43,8 @@ def _add_rms_norm(
 
 
 def _prepare_add_rms_norm(call: Call) -> Run | str:
-    if call["input"].dtype not in _FLOATS:
-        return _FLOATS_ONLY
+    if call["input"].dtype not in FLOATS:
+        return FLOATS_ONLY
     if call["weight"] is None or call["weight"].dtype != call["input"].dtype:
         return "needs a `weight` of the dtype of `input`"
     return _add_rms_norm
@@ -61,8 +59,8 @@ def _swiglu(input: Tensor, gate: Tensor, out: Tensor) -> None:
 
 
 def _prepare_swiglu(call: Call) -> Run | str:
-    if call["input"].dtype not in _FLOATS:
-        return _FLOATS_ONLY
+    if call["input"].dtype not in FLOATS:
+        return FLOATS_ONLY
     return _swiglu if call.operator == "swiglu" else _silu_and_mul
 
 
@@ -95,8 +93,8 @@ def _rotate(
 
 def _prepare_rotary(call: Call) -> Run | str:
     query, key, cache = call["query"], call["key"], call["cos_sin_cache"]
-    if query.dtype not in _FLOATS:
-        return _FLOATS_ONLY
+    if query.dtype not in FLOATS:
+        return FLOATS_ONLY
     if cache.dtype != query.dtype:
         return "`cos_sin_cache` must have the dtype of `query`"
     if call["rope_dim_offset"] or call["inverse"]:
@@ -127,15 +125,15 @@ def write_cache(
 
 
 def _prepare_cache_write(call: Call) -> Run | str:
-    if call["key"].dtype not in _FLOATS or call["kv_cache_dtype"] != "auto":
-        return _FLOATS_ONLY
+    if call["key"].dtype not in FLOATS or call["kv_cache_dtype"] != "auto":
+        return FLOATS_ONLY
     if not all(cache.is_contiguous() and cache.numel() for cache in call.arguments[-2:]):
         return "the caches must be contiguous, and not empty"
     return lambda key, value, slots, *rest: write_cache(key, value, slots.tolist(), *rest[-2:])
 
 
 IMPLEMENTATIONS = (
-    implementation("rms_norm", 1, "fused", _prepare_rms_norm),
+    implementation("rms_norm", 1, "fused", _prepare_rms_norm, schema_version=3),
     implementation("add_rms_norm", 1, "fused", _prepare_add_rms_norm),
     implementation("fused_add_rms_norm", 1, "fused", _prepare_add_rms_norm),
     implementation("swiglu", 1, "fused", _prepare_swiglu),

@@ -15,6 +15,7 @@ from infini.ops import InfiniOpsError
 from infini.ops.plugin import Runtime
 
 GET_CANN = "install CANN from https://www.hiascend.com/cann and source its `set_env.sh`"
+_OLDEST = "release 26.0: 2.7.1.post4, 2.8.0.post4, 2.9.0.post2, or 2.10.0 and later"
 
 # torch_npu deals out the streams of each priority in turn, from a pool of at most this many.
 _POOL_SIZE = 32
@@ -40,6 +41,14 @@ def why_unavailable() -> str | None:
     if not npu.is_available():
         return "torch-npu sees no NPU; check `npu-smi info` and `ASCEND_RT_VISIBLE_DEVICES`"
     return None
+
+
+def why_too_old() -> str | None:
+    """For slot 1. Version numbers follow torch's, so a keyword that came with 26.0 tells better."""
+    scatter = getattr(torch.ops.npu, "npu_scatter_pa_kv_cache", None)
+    if scatter and any(each.name == "cache_mode" for each in scatter.default._schema.arguments):
+        return None
+    return f"torch-npu {torch_npu().__version__} is too old; it needs {_OLDEST}"
 
 
 class NpuRuntime(Runtime):

@@ -42,3 +42,12 @@ def live_objects():
     """How many tensors, scalars, lists and executors have been made and not destroyed."""
     torch.npu.synchronize()
     return _library().LiveObjects()
+
+
+@contextlib.contextmanager
+def unrepeatable_executors():
+    _library().RefuseRepeats(True)
+    try:
+        yield
+    finally:
+        _library().RefuseRepeats(False)

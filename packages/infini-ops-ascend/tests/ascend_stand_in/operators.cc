@@ -30,6 +30,7 @@ struct aclTensorList {
 struct aclOpExecutor {
   uint64_t workspace_bytes;
   std::function<void()> work;
+  bool is_repeatable = false;
 };
 
 extern "C" void SetLastError(const char* message);
@@ -43,6 +44,7 @@ constexpr int kInvalidParameter = 161002;
 constexpr uint64_t kWorkspaceBytes = 1024;
 
 std::atomic<int> live_objects = 0;
+std::atomic<bool> refuses_repeats = false;
 std::mutex delay_mutex;
 std::condition_variable delay_changed;
 std::chrono::milliseconds delay{0};
@@ -92,7 +94,7 @@ int Launch(const char* name, void* workspace, uint64_t bytes,
     std::memset(workspace, 0xff, executor->workspace_bytes);
     executor->work();
   });
-  Destroy(executor);
+  if (!executor->is_repeatable) Destroy(executor);
   const std::lock_guard lock(log_mutex);
   launch_log += name + (" " + std::to_string(uintptr_t(stream))) + "\n";
   return status;
@@ -338,7 +340,12 @@ aclTensorList* aclCreateTensorList(const Tensor* members, uint64_t count) {
 int aclDestroyTensor(Tensor tensor) { return Destroy(tensor); }
 int aclDestroyIntArray(const aclIntArray* array) { return Destroy(array); }
 int aclDestroyScalar(Scalar scalar) { return Destroy(scalar); }
+int aclSetAclOpExecutorRepeatable(aclOpExecutor* executor) {
+  executor->is_repeatable = !refuses_repeats;
+  return refuses_repeats ? kInvalidParameter : 0;
+}
 int aclDestroyAclOpExecutor(aclOpExecutor* executor) {
+  if (!executor->is_repeatable) std::abort();  // It is not documented.
   return Destroy(executor);
 }
 int aclDestroyTensorList(const aclTensorList* list) {
@@ -349,6 +356,9 @@ int aclDestroyTensorList(const aclTensorList* list) {
 // For the tests.
 
 int LiveObjects() { return live_objects; }
+
+// As CANN does for an operator that copies between devices.
+void RefuseRepeats(bool refuses) { refuses_repeats = refuses; }
 
 // Of launches from any thread but the caller's. 0 ends a wait at once.
 void SetLaunchDelay(int milliseconds) {

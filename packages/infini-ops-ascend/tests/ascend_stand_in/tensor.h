@@ -84,6 +84,7 @@ auto WithElement(aclDataType type, Action action) {
   if (type == ACL_BF16) return action(static_cast<Bfloat16*>(nullptr));
   if (type == ACL_DOUBLE) return action(static_cast<double*>(nullptr));
   if (type == ACL_INT32) return action(static_cast<int32_t*>(nullptr));
+  if (type == ACL_INT8) return action(static_cast<int8_t*>(nullptr));
   if (type == ACL_UINT8) return action(static_cast<uint8_t*>(nullptr));
   if (type == ACL_BOOL) return action(static_cast<bool*>(nullptr));
   Require(type == ACL_INT64, "the stand-in lacks the dtype");

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch_npu
-from ascend_stand_in import launches, live_objects
+from ascend_stand_in import launches, live_objects, unrepeatable_executors
 from ascend_stand_in.calling import moved, pinned
 from ascend_stand_in.host_operators import TILE, memory_of
 
@@ -64,6 +64,12 @@ def test_torch_npu_calls_the_operator_as_we_do(name):
     assert live_objects() == before
     for result in results:
         torch.testing.assert_close(result.cpu(), theirs(*arguments, **keywords))
+
+
+def test_an_executor_that_cannot_be_repeated_is_not_destroyed():
+    x = torch.ones(4).npu()
+    with unrepeatable_executors():
+        assert ops.add(x, x, **pinned(0)).tolist() == [2] * 4
 
 
 def test_every_operator_that_the_library_names_is_compared():

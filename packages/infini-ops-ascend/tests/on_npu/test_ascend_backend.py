@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
@@ -49,6 +50,16 @@ def test_without_libopapi_only_slot_0_is_missing(monkeypatch):
     assert {each.index for each in infini_ops_ascend.infini_ops_implementations()} == {1}
     (note,) = infini_ops_ascend.infini_ops_backend().notes()
     assert all(word in note for word in ("no slot 0", "libopapi.so", "hiascend.com"))
+
+
+@pytest.mark.parametrize("schema", [None, "f(Tensor key, *, Tensor? seq_lens=None) -> ()"])
+def test_a_torch_npu_before_26_has_only_slot_0(schema, monkeypatch):
+    overload = schema and types.SimpleNamespace(_schema=torch._C.parse_schema(schema))
+    older = overload and types.SimpleNamespace(default=overload)
+    monkeypatch.setattr(torch.ops.npu, "npu_scatter_pa_kv_cache", older)
+    assert {each.index for each in infini_ops_ascend.infini_ops_implementations()} == {0}
+    (note,) = infini_ops_ascend.infini_ops_backend().notes()
+    assert all(word in note for word in ("no slot 1", "too old", "2.9.0.post2"))
 
 
 def test_torch_npu_without_cann_is_explained():

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from infini.ops.plugin import Call, Runtime
+from infini.ops.plugin import Call, Runtime, TritonRuntime
 
 LIBRARY_PATH = Path(__file__).with_name("libinfini_ops_cambricon.so")
 
@@ -59,8 +59,8 @@ def why_unavailable() -> str | None:
 def why_no_cnnl() -> str | None:
     if not LIBRARY_PATH.exists():
         return (
-            f"this wheel was built without the Neuware SDK; get it from {_DOWNLOADS}, set "
-            "`NEUWARE_HOME`, and build infini-ops-cambricon from source"
+            "this wheel was built without the Neuware SDK, or did not compile with it; get it from "
+            f"{_DOWNLOADS}, set `NEUWARE_HOME`, and build infini-ops-cambricon with `pip -v`"
         )
     if why_unavailable():  # `torch_mlu` must load its SDK first.
         return None
@@ -100,6 +100,12 @@ def _version_of(module: str) -> str:
 
 class MluRuntime(Runtime):
     """`torch.mlu` follows `torch.cuda`, so its streams and its timer need nothing of their own."""
+
+    def triton(self, device: torch.device) -> TritonRuntime | None:
+        """Only Cambricon's build of Triton has this folder. Importing Triton would be slow."""
+        spec = importlib.util.find_spec("triton")
+        has_mlu = spec and spec.origin and (Path(spec.origin).parent / "backends/mlu").is_dir()
+        return TritonRuntime() if has_mlu else None
 
     def identity(self, device: torch.device) -> Mapping[str, str]:
         properties = _mlu().get_device_properties(device)

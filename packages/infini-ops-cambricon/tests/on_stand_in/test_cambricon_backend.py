@@ -97,3 +97,13 @@ def test_slot_0_works_without_torch_mlu_ops(monkeypatch):
 def test_a_machine_without_an_mlu(monkeypatch):
     monkeypatch.setattr(torch.mlu, "is_available", lambda: False)
     assert "sees no MLU" in BACKEND.unavailable()
+
+
+def test_slot_10_needs_cambricons_triton(monkeypatch, tmp_path):
+    device = torch.device("mlu", 0)
+    assert BACKEND.runtime.triton(device) is None
+    (tmp_path / "triton/backends/mlu").mkdir(parents=True)
+    (tmp_path / "triton/__init__.py").touch()
+    monkeypatch.delitem(sys.modules, "triton", raising=False)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert BACKEND.runtime.triton(device) is not None

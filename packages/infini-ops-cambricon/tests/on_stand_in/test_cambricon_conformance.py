@@ -1,6 +1,7 @@
 """Both slots pass the suite that `infini-ops check` runs."""
 
 import pytest
+from vendor_cases import documented_operators
 
 from infini.ops import testing
 
@@ -12,7 +13,7 @@ def test_conformance(subject):
     testing.assert_conforms(subject)
 
 
-def test_both_slots_are_filled():
-    filled = {index: {s.operator for s in SUBJECTS if s.index == index} for index in (0, 1)}
-    assert filled[0] >= {"add", "sub", "mul", "cast", "cat", "gemm"}
-    assert filled[1] >= {"rms_norm", "silu_and_mul", "rotary_embedding", "flash_attn_with_kvcache"}
+@pytest.mark.parametrize("index", [0, 1])
+def test_both_slots_are_filled_as_documented(index):
+    filled = {subject.operator for subject in SUBJECTS if subject.index == index}
+    assert filled == documented_operators("Cambricon", index) != set()

@@ -11,15 +11,16 @@ from pathlib import Path
 import torch
 
 from infini.ops.plugin import Backend, Implementation, Library, Runtime, TritonRuntime, hookimpl
-from infini_ops_metax import _attention, _mcoplib
+from infini_ops_metax import _attention, _mcoplib, _routing
 
 _SOURCE = "https://developer.metax-tech.com"
 _LIBRARY_PATH = Path(__file__).with_name("libinfini_ops_metax.so")
+_SLOT_1 = {"mcoplib._C": _mcoplib, "mcoplib._moe_C": _routing, "flash_attn": _attention}
 
 
 class _MacaRuntime(Runtime):
     def identity(self, device: torch.device) -> Mapping[str, str]:
-        names = ("flash_attn", "mcoplib")
+        names = ("flash_attn", "flash_mla", "mcoplib")
         facts = {"maca": str(getattr(torch.version, "maca", "")), **super().identity(device)}
         return facts | {name: _version_of(name) for name in names}
 
@@ -50,9 +51,9 @@ def _load() -> tuple[list[Implementation], list[str]]:
     try:
         found += Library(str(_LIBRARY_PATH)).implementations("maca")
     except Exception as error:
-        cause = error if _LIBRARY_PATH.exists() else "this wheel was built without MACA"
+        cause = error if _LIBRARY_PATH.exists() else "no MACA compiled it for this wheel"
         notes.append(f"No slot 0: {cause}. Build it with `MACA_PATH` set to the SDK from {_SOURCE}")
-    for name, part in (("mcoplib._C", _mcoplib), ("flash_attn", _attention)):
+    for name, part in _SLOT_1.items():
         try:
             importlib.import_module(name)
             found += part.IMPLEMENTATIONS

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from infini.ops.declare import Make
 from infini.ops.plugin import Call, Implementation
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -63,10 +65,14 @@ def _why_not_rotary(call: Call) -> str | None:
     return reason
 
 
+def _safe(slots: Tensor, cache: Tensor) -> Tensor:
+    """The kernels skip negative slots, but not those past the end."""
+    return slots.long().masked_fill(slots >= cache.shape[:2].numel(), -1).contiguous()
+
+
 def _cache_write(key: Tensor, value: Tensor, slots: Tensor, *rest: Any) -> None:
-    """The kernel skips negative slots, but not those past the end."""
     caches, scale = rest[-2:], key.new_ones(1, dtype=torch.float32)
-    slots = slots.long().masked_fill(slots >= caches[0].shape[:2].numel(), -1).contiguous()
+    slots = _safe(slots, caches[0])
     torch.ops._C_cache_ops.reshape_and_cache_flash(key, value, *caches, slots, "auto", scale, scale)
 
 
@@ -77,8 +83,45 @@ def _why_not_cache_write(call: Call) -> str | None:
     return _why_not(key, value, key_cache, value_cache, from_dim=1)
 
 
+def _latent_write(kv_c: Tensor, k_pe: Tensor, cache: Tensor, slots: Tensor, *_: Any) -> None:
+    slots, scale = _safe(slots, cache), kv_c.new_ones(1, dtype=torch.float32)
+    torch.ops._C_cache_ops.concat_and_cache_mla(kv_c, k_pe, cache, slots, "auto", scale)
+
+
+def _why_not_latent_write(call: Call) -> str | None:
+    if call["kv_cache_dtype"] != "auto" or call["slot_mapping"].numel() == 0:
+        return "takes some slots, and an unquantized cache"
+    return _why_not(*call.arguments[:3], from_dim=1)
+
+
+def _scaled_mm(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, *rest: Any) -> None:
+    bias, out = rest
+    scales = scale_a.expand(len(a), 1).contiguous(), scale_b.expand(1, b.shape[1]).contiguous()
+    torch.ops._C.cutlass_scaled_mm(out, a, b, *scales, None if bias is None else bias.contiguous())
+
+
+def _why_not_scaled_mm(call: Call) -> str | None:
+    a, b, out = call["a"], call["b"], call["out"]
+    if not hasattr(torch.ops._C, "cutlass_scaled_mm"):
+        return "this mcoplib was built without it"
+    if a.dtype is not torch.int8 or out.dtype is torch.float32 or not b.numel():
+        return "takes int8 factors that are not empty, for a float16 or bfloat16 result"
+    if any(not t.is_contiguous() or t.data_ptr() % 16 or t.shape[1] % 16 for t in (a, b.T, out)):
+        return "`a`, `b.T` and `out` must be dense and aligned, with rows of a multiple of 16"
+    return None
+
+
+def _aligned_product(make: Make) -> Iterator[dict[str, Any]]:
+    a, b = ((40 * make(rows, 64).float()).clamp(-128, 127).to(torch.int8) for rows in (5, 48))
+    scales = {"scale_a": make(5, 1).float() / 64, "scale_b": make(1).float() / 64}
+    yield {"a": a, "b": b.T, "bias": make(48), "out_dtype": make(0).dtype} | scales
+
+
+_SAMPLES = {"cutlass_scaled_mm": _aligned_product}
 IMPLEMENTATIONS = [
-    Implementation(operator, 1, run, declines=declines, name="mcoplib")
+    Implementation(
+        operator, 1, run, declines=declines, name="mcoplib", samples=_SAMPLES.get(operator)
+    )
     for operator, run, declines in (
         ("rms_norm", _rms_norm, _why_not_norm),
         ("fused_add_rms_norm", _fused_add_rms_norm, _why_not_norm),
@@ -89,5 +132,7 @@ IMPLEMENTATIONS = [
         ),
         ("rotary_embedding", _rotary, _why_not_rotary),
         ("reshape_and_cache_flash", _cache_write, _why_not_cache_write),
+        ("concat_and_cache_mla", _latent_write, _why_not_latent_write),
+        ("cutlass_scaled_mm", _scaled_mm, _why_not_scaled_mm),
     )
 ]

@@ -19,11 +19,15 @@ _DECODE_BLOCK_SIZES = (1, 2, 4, 8, 16, 32, 64)
 _MOST_DECODE_ROWS = 128  # Queries times the query heads of one KV head.
 
 
-def _why_not(call: Call, keys: Tensor, table: Tensor | None) -> str | None:
+def _why_not(call: Call, *others: str) -> str | None:
+    (_, keys, values), table = call.arguments[:3], call["block_table"]
+    for name in ("sinks", "k_descale", "v_descale", *others):
+        if call[name] is not None:
+            return f"takes no `{name}`"
     # The vendor has ALiBi, but does not say which distances it uses.
     if call["alibi_slopes"] is not None or call["softcap"]:
         return "takes no `alibi_slopes` or `softcap`"
-    if keys.shape[-1] not in _HEAD_SIZES:
+    if keys.shape[-1] not in _HEAD_SIZES or values.shape[-1] not in _HEAD_SIZES:
         return f"takes the head sizes {_HEAD_SIZES}"
     if any(tensor is not None and tensor.numel() == 0 for tensor in (call["q"], keys, table)):
         return "takes no empty tensor"
@@ -71,7 +75,7 @@ def _blind_tokens(q_offsets: Tensor, k_offsets: Tensor, total: int, right: int) 
 
 
 def prepare_prefill(call: Call, variant: str) -> Run | str:
-    if reason := _why_not(call, call["k"], call["block_table"]):
+    if reason := _why_not(call, "seqused_k"):
         return reason
     if len(call["cu_seqlens_q"]) < 2:
         return "takes at least one sequence"
@@ -83,7 +87,7 @@ def prepare_prefill(call: Call, variant: str) -> Run | str:
     mask = (True, left, -1) if right == 0 else (False, left, right)
 
     def run(q: Tensor, k: Tensor, v: Tensor, cu_q: Tensor, cu_k: Tensor, *rest: Any) -> None:
-        _, table, most_q, most_k, _, scale, *_, out, lse, _ = rest
+        _, table, most_q, most_k, _, scale, *_, out, lse = rest[:13]
         cu_q = _offsets(cu_q, len(q))
         if table is None:
             cu_k, room = _offsets(cu_k, len(k)), len(k)
@@ -127,10 +131,18 @@ def _slots(table: Tensor, lengths: Tensor, new: int, cache: Tensor) -> Tensor:
     return torch.where(is_valid, block * size + inside % size, -1).flatten()
 
 
+def _is_latent(call: Call) -> bool:
+    """Whether the values lie as the first part of each key would, and nothing is appended."""
+    keys, values = call["k_cache"], call["v_cache"]
+    is_narrower = values.shape[3] < keys.shape[3]
+    return is_narrower and values.stride() == keys.stride() and call["k"] is None
+
+
 def prepare_decode(call: Call, variant: str) -> Run | str:
-    if reason := _why_not(call, call["k_cache"], call["block_table"]):
+    if reason := _why_not(call, "tree_mask"):
         return reason
-    view = pages.vendor_view(call["k_cache"], call["v_cache"])
+    is_latent = _is_latent(call)
+    view = pages.vendor_view(call["k_cache"], call["k_cache" if is_latent else "v_cache"])
     if isinstance(view, str):
         return view
     if reason := _why_not_decode(call, view(call["k_cache"]).shape[2]):
@@ -138,9 +150,13 @@ def prepare_decode(call: Call, variant: str) -> Run | str:
     left = _window(call)[0]
 
     def run(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Any, v: Any, *rest: Any) -> None:
-        _, _, known, rows, _, table, _, scale, *_, out, lse = rest
+        _, _, known, rows, _, table, _, scale, *_, out, lse = rest[:16]
         (batch, queries), size, device = q.shape[:2], k_cache.shape[1], q.device
-        keys, values = view(k_cache), view(v_cache)
+        keys, values = view(k_cache), None  # Then it reads the values from the keys.
+        if not is_latent:
+            values = view(v_cache)
+        elif v_cache.data_ptr() != k_cache.data_ptr():
+            values = view(v_cache).contiguous()
         if table is None:  # A dense cache has one block to a sequence.
             table = (torch.arange(batch, device=device) if rows is None else rows)[:, None]
         room = table.shape[1] * size

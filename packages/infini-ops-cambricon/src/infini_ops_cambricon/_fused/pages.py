@@ -35,11 +35,12 @@ def vendor_view(keys: Tensor, values: Tensor) -> Callable[[Tensor], Tensor] | st
     return "the caches must be dense; see `kv_cache_layout`"
 
 
-def write(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
-    """To caches in the vendor's view. A slot outside them is skipped."""
+def write(key: Tensor, value: Any, keys: Tensor, values: Any, slots: Tensor) -> None:
+    """To caches in the vendor's view. A slot outside them is skipped. Latents have no values."""
     is_inside = (slots >= 0) & (slots < keys.shape[0] * keys.shape[2])
     slots = torch.where(is_inside, slots, -1).int().contiguous()
-    vendor.reshape_paged_cache(key.contiguous(), value.contiguous(), keys, values, slots)
+    value = None if value is None else value.contiguous()
+    vendor.reshape_paged_cache(key.contiguous(), value, keys, values, slots)
 
 
 def existing_blocks(table: Tensor, lengths: Tensor, cache: Tensor) -> tuple[Tensor, Tensor]:
@@ -53,16 +54,32 @@ def existing_blocks(table: Tensor, lengths: Tensor, cache: Tensor) -> tuple[Tens
     return inside.gather(1, order).int().contiguous(), counts.sum(1).int()
 
 
-def prepare_write(call: Call, variant: str) -> Run | str:
+def _view_to_write(call: Call, keys: Tensor, values: Tensor) -> Callable[[Tensor], Tensor] | str:
     if call["kv_cache_dtype"] != "auto":
         return "takes no fp8 cache"
     if len(call["slot_mapping"]) == 0:
         return "takes at least one token"
-    view = vendor_view(call["key_cache"], call["value_cache"])
+    return vendor_view(keys, values)
+
+
+def prepare_write(call: Call, variant: str) -> Run | str:
+    view = _view_to_write(call, call["key_cache"], call["value_cache"])
     if isinstance(view, str):
         return view
 
     def run(key: Tensor, value: Tensor, slots: Tensor, *rest: Any) -> None:
         write(key[: len(slots)], value[: len(slots)], view(rest[-2]), view(rest[-1]), slots)
+
+    return run
+
+
+def prepare_latent_write(call: Call, variant: str) -> Run | str:
+    view = _view_to_write(call, *[call["kv_cache"][:, :, None]] * 2)
+    if isinstance(view, str):
+        return view
+
+    def run(kv_c: Tensor, k_pe: Tensor, cache: Tensor, slots: Tensor, *_: Any) -> None:
+        key = torch.cat([kv_c, k_pe], 1)[: len(slots), None]
+        write(key, None, view(cache[:, :, None]), None, slots)
 
     return run

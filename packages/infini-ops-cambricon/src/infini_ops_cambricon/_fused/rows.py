@@ -50,14 +50,40 @@ def prepare_norm(call: Call, variant: str) -> Run | str:
     return _NORMS[call.operator]
 
 
-def prepare_activation(call: Call, variant: str) -> Run | str:
-    is_gelu, is_gated = call.operator == "gelu", call.operator == "silu_and_mul"
-    mode: list[Any] = ["gelu" if is_gelu else "silu", is_gated]
-    if "gelu_approximate" in inspect.signature(vendor.active).parameters:
+def _layer_norm(
+    input: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor, *_: Any
+) -> None:
+    affine = weight.contiguous(), bias.contiguous()
+    result = vendor.fused_layer_norm(_rows(input), None, *affine, None, float(eps), False)
+    out.copy_(result.view(out.shape))
+
+
+def prepare_layer_norm(call: Call, variant: str) -> Run | str:
+    dtype, affine = call["input"].dtype, (call["weight"], call["bias"])
+    if any(tensor is None or tensor.dim() != 1 or tensor.dtype != dtype for tensor in affine):
+        return "needs a `weight` and a `bias` of one dimension, and of the dtype of `input`"
+    return _layer_norm
+
+
+def takes(function: Any, parameter: str) -> bool:
+    return parameter in inspect.signature(function).parameters
+
+
+def activation_mode(name: str, approximate: str, is_gated: bool) -> list[Any] | str:
+    """What `active` takes after its input, or why it cannot compute this."""
+    if takes(vendor.active, "gelu_approximate"):
         coefficient, is_precise = 1.0, True
-        mode += coefficient, is_precise, call["approximate"] if is_gelu else "none"
-    elif is_gelu:
+        return [name, is_gated, coefficient, is_precise, approximate]
+    if name == "gelu":
         return "this `torch_mlu_ops` cannot be told which GELU to compute"
+    return [name, is_gated]
+
+
+def prepare_activation(call: Call, variant: str) -> Run | str:
+    name, _, gating = call.operator.partition("_")
+    mode = activation_mode(name, call["approximate"] if name == "gelu" else "none", bool(gating))
+    if isinstance(mode, str):
+        return mode
 
     def run(input: Tensor, *rest: Any) -> None:
         out = rest[-1]

@@ -1,6 +1,6 @@
 """A stand-in for `torch_mlu_ops`, written from its documented formulas and limits.
 
-It refuses what they do not cover, and gives NaN where they promise nothing. Parameters are
+It refuses what they do not cover, and gives NaN where they promise nothing. Most parameters are
 positional, since their names differ between releases.
 """
 
@@ -9,7 +9,7 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import gelu, silu
+from torch.nn.functional import gelu, layer_norm, silu
 from torch_mlu import host_memory
 
 __version__ = "0.0.2+stand.in"
@@ -18,6 +18,7 @@ _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _HEAD_SIZES = (32, 64, 80, 96, 128, 160, 192, 224, 256, 512, 576)
 
 last_queue = None
+calls = []  # The name of each function that ran.
 
 
 def _require(condition, rule):
@@ -31,15 +32,16 @@ def _kernel(function):
             return value
         _require(value.device.type == "mlu", "tensors must be on the MLU")
         _require(value.is_contiguous() and value.numel(), "tensors must be dense and not empty")
-        _require(value.dtype in (*_FLOATS, torch.int32), f"takes no {value.dtype}")
+        _require(value.dtype in (*_FLOATS, torch.int32, torch.int8), f"takes no {value.dtype}")
         return host_memory.on_host(value)
 
     @functools.wraps(function)
-    def launch(*arguments):
+    def launch(*arguments, **keywords):
         global last_queue
         _require(torch.mlu.current_device() == 0, "the tensors' device must be current")
         last_queue = torch.mlu.current_stream().mlu_stream
-        results = function(*map(lower, arguments))
+        calls.append(function.__name__)
+        results = function(*map(lower, arguments), **{k: lower(v) for k, v in keywords.items()})
         if isinstance(results, tuple):
             return tuple(map(host_memory.on_device, results))
         return host_memory.on_device(results)
@@ -76,6 +78,14 @@ def fused_rms_norm(x, residual, gamma, beta, bias, eps, keeps_sum, quant_scale=N
 
 
 @_kernel
+def fused_layer_norm(x, residual, gamma, beta, bias, eps, keeps_sum, /):
+    _not_given(residual, bias, keeps_sum or None)
+    _one_float_dtype(x, gamma, beta)
+    _require(gamma.shape == beta.shape == x.shape[-1:], "`gamma` and `beta` must match a row")
+    return layer_norm(x.float(), gamma.shape, gamma.float(), beta.float(), eps).to(x.dtype)
+
+
+@_kernel
 def active(x, mode, is_gated, coefficient=1.0, high_precision=False, gelu_approximate="none", /):
     _one_float_dtype(x)
     _require(mode in ("silu", "gelu"), "the stand-in lacks this activation")
@@ -106,6 +116,8 @@ def apply_rotary(x, sin, cos, positions, offsets, interleaved, discrete, dynamic
 def reshape_paged_cache(k, v, k_cache, v_cache, slots, /):
     _one_float_dtype(k, v, k_cache, v_cache)
     blocks, heads, size, depth = k_cache.shape
+    if v is None and v_cache is None:
+        v, v_cache = k, k_cache
     _require(v_cache.shape == k_cache.shape, "the caches must match")
     _require(k.shape == v.shape == (len(k), heads, depth), "rows must match the caches")
     for token, slot in enumerate(_int32(slots, len(k))):
@@ -126,7 +138,8 @@ def _paged(cache, row, length):
 
 def _attend(q, k, v, scale, left, right):
     """Of one sequence, aligned bottom-right. Gives `[Q, heads, D]` and `[heads, Q]`."""
-    _require(q.shape[2] in _HEAD_SIZES and k.shape == v.shape, "unsupported head size")
+    _require({q.shape[2], v.shape[2]} <= set(_HEAD_SIZES), "unsupported head size")
+    _require(k.shape[:2] == v.shape[:2], "each key needs a value")
     _require(scale > 0 and q.shape[1] % k.shape[1] == 0, "bad scale or head counts")
     _require(-1 <= min(left, right) <= max(left, right) < 2**31, "a window must fit int32")
     k, v = (t.float().repeat_interleave(q.shape[1] // t.shape[1], 1) for t in (k, v))
@@ -143,7 +156,7 @@ def flash_attention(q, k, v, out, cu_q, cu_k, alibi, bias, most_q, most_k, scale
     left, right, compute_dtype, returns_lse, table = rest
     _not_given(alibi, bias)
     _one_float_dtype(q, k, v, out)
-    _require(q.dim() == 3 and out.shape == q.shape, "the stand-in takes packed queries")
+    _require(q.dim() == 3 and out.shape[:2] == q.shape[:2], "the stand-in takes packed queries")
     _require(compute_dtype == torch.float32, "the stand-in computes in float32")
     q_ends, k_ends = _int32(cu_q, len(cu_q)), _int32(cu_k, len(cu_q))
     if table is not None:
@@ -170,7 +183,8 @@ def single_query_cached_kv_attn(q, k_cache, v_cache, out, table, lengths, /, *re
     _not_given(k_scale, v_scale, alibi)
     _one_float_dtype(q, k_cache, v_cache, out)
     (batch, queries, heads, _), (_, kv_heads, size, _) = q.shape, k_cache.shape
-    _require(right == -1 and out.shape == q.shape, "the right window is reserved")
+    v_cache = k_cache[..., : out.shape[3]] if v_cache is None else v_cache
+    _require(right == -1 and out.shape[:3] == q.shape[:3], "the right window is reserved")
     _require(size in (1, 2, 4, 8, 16, 32, 64) or table.shape[1] == 1, "unsupported block size")
     _require(queries * heads // kv_heads <= 128, "too many queries for a KV head")
     rows, lse = _int32(table, batch, table.shape[1]), torch.empty(batch, heads, queries)
@@ -179,3 +193,88 @@ def single_query_cached_kv_attn(q, k_cache, v_cache, out, table, lengths, /, *re
         pair = (_paged(cache, rows[i], length) for cache in (k_cache, v_cache))
         out[i], lse[i] = _attend(q[i], *pair, scale, left, 0)
     return (out, lse) if returns_lse else out
+
+
+def _best(keys, count):
+    """`torch.topk` is documented, whose order of ties is open."""
+    return keys.argsort(dim=-1, descending=True, stable=True)[..., :count]
+
+
+def _route(logits, score, topk, normalize, groups, kept, bias):
+    _one_float_dtype(logits, bias)
+    _require(logits.isfinite().all(), "nothing is said of NaN or infinity")
+    scores = score(logits.double()).float()
+    keys = scores if bias is None else scores + bias
+    if groups > 1:
+        keys = keys.unflatten(1, (groups, -1))
+        chosen = _best(keys.topk(1 if bias is None else 2).values.sum(2), kept)
+        is_dropped = torch.ones(keys.shape[:2], dtype=torch.bool).scatter_(1, chosen, False)
+        keys = keys.masked_fill(is_dropped[..., None], -math.inf).flatten(1)
+    ids = _best(keys, topk)
+    weights = scores.gather(1, ids)
+    return weights / weights.sum(1, keepdim=True) if normalize else weights, ids.int()
+
+
+@_kernel
+def moe_softmax_topk(logits, topk, normalize, groups, kept, /, *, score_bias=None):
+    _require(groups <= 1, "the stand-in lacks this option")
+    return _route(logits, lambda x: x.softmax(1), topk, normalize, groups, kept, score_bias)
+
+
+@_kernel
+def moe_sigmoid_topk(logits, topk, normalize, groups, kept, /, *, score_bias=None):
+    return _route(logits, torch.sigmoid, topk, normalize, groups, kept, score_bias)
+
+
+@_kernel
+def moe_gen_idx(ids, experts, /):
+    _require(ids.dtype == torch.int32 and ids.dim() == 2, "needs int32 of `[tokens, topk]`")
+    _require(0 <= ids.min() <= ids.max() < experts, "an id is outside the experts")
+    routes, sizes = ids.flatten().argsort(stable=True), ids.flatten().bincount(minlength=experts)
+    starts = torch.cat([sizes.new_zeros(1), sizes.cumsum(0)])
+    return tuple(t.int() for t in (routes // ids.shape[1], routes.argsort(), sizes, starts))
+
+
+@_kernel
+def moe_expand_input(x, tokens, starts, first, count, /):
+    _require(first == 0, "the stand-in starts from expert 0")
+    used = _int32(tokens, len(tokens))[: _int32(starts, len(starts))[count]]
+    out = x.new_full((len(tokens), x.shape[1]), math.nan)
+    out[: len(used)] = x[used]
+    return out
+
+
+@_kernel
+def group_gemm(a, b, sizes, gather, c, alpha, beta, most, /):
+    _not_given(gather, c, alpha, beta)
+    _one_float_dtype(a, b)
+    sizes, out = _int32(sizes, len(b)), a.new_full((len(a), b.shape[1]), math.nan)
+    _require(0 <= min(sizes) <= max(sizes) <= most and sum(sizes) <= len(a), "bad group sizes")
+    parts = zip(a[: sum(sizes)].float().split(sizes), b.float(), strict=True)
+    out[: sum(sizes)] = torch.cat([rows @ weight.T for rows, weight in parts])
+    return out
+
+
+@_kernel
+def moe_combine_result(x, weights, places, residual, starts, first, count, /):
+    _one_float_dtype(x, residual)
+    _require(weights.dtype == torch.float32 and first == 0, "needs float32 weights")
+    _int32(places, weights.numel())
+    shares = x[places] * (weights.flatten() * (places < starts[count]))[:, None]
+    total = shares.view(*weights.shape, -1).sum(1)
+    return (total if residual is None else total + residual).to(x.dtype)
+
+
+@_kernel
+def scaled_matmul(a, b, a_scale, b_scale, dtype, bias, /):
+    _require(b.dtype == torch.int8 and dtype in _FLOATS[1:], "needs int8, for a 16-bit result")
+    _require(a.dtype == (dtype if a_scale is None else torch.int8), "`a` must suit its scale")
+    _require(bias is None or (bias.dtype, bias.shape) == (dtype, b.shape[:1]), "bad `bias`")
+    _require(b_scale.dtype == (a.dtype if b_scale.dim() == 2 else torch.float32), "bad `b_scale`")
+    _require(len(b_scale) == len(b) and a.dim() == 2, "each row of `b` needs a scale")
+    scales = b_scale.double().view(len(b), -1, 1)
+    result = a.double() @ (b.view(len(b), scales.shape[1], -1) * scales).flatten(1).T
+    if a_scale is not None:
+        _require((a_scale.dtype, a_scale.shape) == (torch.float32, a.shape[:1]), "bad `a_scale`")
+        result *= a_scale[:, None]
+    return (result if bias is None else result + bias).to(dtype)

@@ -13,6 +13,7 @@ using mcStream_t = cudaStream_t;
 #define mcGetDevice cudaGetDevice
 #define mcSetDevice cudaSetDevice
 #define mcGetErrorString cudaGetErrorString
+#define mcGetLastError cudaGetLastError
 #define mcLaunchKernel cudaLaunchKernel
 
 // Through shared memory, so the whole block must call it.
@@ -23,10 +24,4 @@ __device__ inline uint32_t __shfl_sync(uint64_t, uint32_t word, int lane) {
   words[thread] = word;
   __syncthreads();
   return words[thread / 64 * 64 + lane % 64];
-}
-
-__device__ inline uint32_t __shfl_xor_sync(uint64_t lanes, uint32_t word,
-                                           int mask) {
-  return __shfl_sync(lanes, word,
-                     int(threadIdx.y * blockDim.x + threadIdx.x) ^ mask);
 }

@@ -9,6 +9,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#define CNNL_MAJOR 2
+
 #ifdef __cplusplus
 extern "C" {
 #endif

@@ -1,17 +1,16 @@
-// What the portable kernels need to know of MACA.
+// What the portable kernels need to know of a runtime that follows CUDA's. The
+// vendor's `sdk.h` has its names; `infini-ops new-backend --toolchain` writes
+// one.
 
-#ifndef INFINI_OPS_METAX_PLATFORM_H_
-#define INFINI_OPS_METAX_PLATFORM_H_
-
-#include <maca_bfloat16.h>
-#include <maca_fp16.h>
-#include <mc_runtime.h>
+#ifndef INFINI_OPS_CUDA_LIKE_PLATFORM_H_
+#define INFINI_OPS_CUDA_LIKE_PLATFORM_H_
 
 #include <cstdint>
 #include <limits>
 #include <string>
 
 #include "kernel.h"
+#include "sdk.h"
 
 #define INFINI_OPS_COMPILES_KERNELS
 #ifndef __grid_constant__
@@ -20,30 +19,47 @@
 
 namespace infini_ops {
 
-using Half = __half;
-using Bfloat16 = __maca_bfloat16;
+using Stream = INFINI_OPS_RUNTIME(Stream_t);
 
-inline constexpr int kWarpSize = 64;
 inline constexpr int kMaxThreads = 256;
 
 __device__ inline float Exp2(float x) { return exp2f(x); }
 
+__device__ inline int ThreadInBlock() {
+  return threadIdx.y * blockDim.x + threadIdx.x;
+}
+
+#ifdef INFINI_OPS_HAS_SHUFFLE
+using sdk::Shuffle;
+#else
+// Through shared memory, so the whole block must call it.
+__device__ inline uint32_t Shuffle(uint32_t word, int lane) {
+  __shared__ uint32_t words[kMaxThreads];
+  const int thread = ThreadInBlock();
+  __syncthreads();
+  words[thread] = word;
+  __syncthreads();
+  return words[thread - thread % kWarpSize + lane];
+}
+#endif
+
 __device__ inline uint32_t ShuffleXor(uint32_t word, int mask) {
-  return __shfl_xor_sync(~uint64_t{0}, word, mask);
+  return Shuffle(word, (ThreadInBlock() % kWarpSize) ^ mask);
 }
 
 __device__ inline uint32_t FromFirstLane(uint32_t word) {
-  return __shfl_sync(~uint64_t{0}, word, 0);
+  return Shuffle(word, 0);
 }
 
 // No kernel starts before the last has ended.
 __device__ inline void FollowPreviousKernel() {}
 __device__ inline int64_t Settled(int64_t value) { return value; }
 
-inline void Check(mcError_t result, const char* action) {
-  if (result == mcSuccess) return;
-  throw Error(INFINI_OPS_FAILED, std::string("MACA could not ") + action +
-                                     ": " + mcGetErrorString(result));
+inline void Check(INFINI_OPS_RUNTIME(Error_t) result, const char* action) {
+  if (result == INFINI_OPS_RUNTIME(Success)) return;
+  throw Error(INFINI_OPS_FAILED,
+              std::string(sdk::kRuntimeName) + " could not " + action + ": " +
+                  INFINI_OPS_RUNTIME(GetErrorString)(result));
 }
 
 struct DeviceFacts {
@@ -70,8 +86,7 @@ class Launcher {
         blocks_(blocks),
         threads_(threads_x, threads_y),
         shared_bytes_(options.shared_bytes) {
-    // No limit for MACA's grids was found, so their threads are kept to 32
-    // bits.
+    // HIP counts a grid's threads in 32 bits, and no other limit was found.
     if (blocks >
         std::numeric_limits<uint32_t>::max() / (threads_x * threads_y)) {
       Decline("the tensor needs more threads than one launch can have");
@@ -80,8 +95,9 @@ class Launcher {
 
   void operator()(void* parameter, void* stream) const {
     if (blocks_ == 0) return;
-    Check(mcLaunchKernel(symbol_, dim3(blocks_), threads_, &parameter,
-                         shared_bytes_, static_cast<mcStream_t>(stream)),
+    Check(INFINI_OPS_RUNTIME(LaunchKernel)(symbol_, dim3(blocks_), threads_,
+                                           &parameter, shared_bytes_,
+                                           static_cast<Stream>(stream)),
           "launch the kernel");
   }
 
@@ -94,4 +110,4 @@ class Launcher {
 
 }  // namespace infini_ops
 
-#endif  // INFINI_OPS_METAX_PLATFORM_H_
+#endif  // INFINI_OPS_CUDA_LIKE_PLATFORM_H_

@@ -1,7 +1,7 @@
-// One mcBLAS product.
+// One product, on a BLAS that has cuBLAS's `GemmStridedBatchedEx`.
 
-#ifndef INFINI_OPS_METAX_BLAS_H_
-#define INFINI_OPS_METAX_BLAS_H_
+#ifndef INFINI_OPS_CUDA_LIKE_BLAS_H_
+#define INFINI_OPS_CUDA_LIKE_BLAS_H_
 
 #include <string>
 
@@ -27,4 +27,4 @@ class BlasProduct {
 
 }  // namespace infini_ops
 
-#endif  // INFINI_OPS_METAX_BLAS_H_
+#endif  // INFINI_OPS_CUDA_LIKE_BLAS_H_

@@ -9,12 +9,14 @@ namespace {
 class DeviceScope {
  public:
   explicit DeviceScope(int device_id) : device_id_(device_id) {
-    Check(mcGetDevice(&previous_), "read the current device");
+    Check(INFINI_OPS_RUNTIME(GetDevice)(&previous_), "read the current device");
     if (previous_ != device_id)
-      Check(mcSetDevice(device_id), "switch to the tensors' device");
+      Check(INFINI_OPS_RUNTIME(SetDevice)(device_id),
+            "switch to the tensors' device");
   }
   ~DeviceScope() {
-    if (previous_ != device_id_) static_cast<void>(mcSetDevice(previous_));
+    if (previous_ != device_id_)
+      static_cast<void>(INFINI_OPS_RUNTIME(SetDevice)(previous_));
   }
   DeviceScope(const DeviceScope&) = delete;
 
