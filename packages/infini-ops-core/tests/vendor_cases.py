@@ -129,13 +129,18 @@ CASES = {
 }
 
 
-def outcome(case, device, index, **changes):
-    """The results and then the arguments, on the host. A function makes a view on the device."""
+def placed(case, device, **changes):
+    """The operator and its arguments. A function among them makes a view on the device."""
     name, given = CASES[case]
     given = given | changes
     given = {k: v.to(device, copy=True) if torch.is_tensor(v) else v for k, v in given.items()}
-    given = {k: v(given) if callable(v) else v for k, v in given.items()}
-    made = getattr(ops, name)(**given, config=ops.Config(implementation_index=index, strict=True))
+    return getattr(ops, name), {k: v(given) if callable(v) else v for k, v in given.items()}
+
+
+def outcome(case, device, index, **changes):
+    """The results and then the arguments, on the host."""
+    operator, given = placed(case, device, **changes)
+    made = operator(**given, config=ops.Config(implementation_index=index, strict=True))
     values = [*(made if isinstance(made, tuple) else [made]), *given.values()]
     return [value.cpu() for value in values if torch.is_tensor(value)]
 

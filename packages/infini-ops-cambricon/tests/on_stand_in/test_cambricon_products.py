@@ -3,7 +3,8 @@
 import pytest
 import torch
 import torch_mlu_ops
-from vendor_cases import assert_as_on_the_cpu, outcome
+from torch_mlu import host_memory
+from vendor_cases import assert_as_on_the_cpu, outcome, placed
 
 import infini.ops as ops
 
@@ -34,6 +35,14 @@ def test_the_vendors_operators_run_and_agree_with_the_cpu(case):
     results = outcome(case, "mlu", 1)
     assert torch_mlu_ops.calls == CALLED[case]
     assert_as_on_the_cpu(case, results)
+
+
+@pytest.mark.parametrize("case", CALLED)
+def test_nothing_waits_for_the_device(case):
+    operator, given = placed(case, "mlu")
+    waits = host_memory.waits
+    operator(**given, config=ops.Config(implementation_index=1, strict=True))
+    assert host_memory.waits == waits
 
 
 def test_a_latent_cache_is_not_copied(monkeypatch):
