@@ -28,7 +28,21 @@ def is_supported(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= _OLDEST_CAPABILITY
 
 
+def _other_vendor() -> str | None:
+    """Their builds of torch call their devices `cuda` too, and may have a `libcuda.so.1`."""
+    version = torch.__version__
+    signs = {
+        "MetaX": hasattr(torch.version, "maca") or "metax" in version,
+        "Iluvatar": hasattr(torch, "corex") or "corex" in version,
+        "Hygon": hasattr(torch, "__hcu_version__") or "dtk" in version,
+        "AMD": torch.version.hip is not None,  # Hygon's has this too.
+    }
+    return next((vendor for vendor, is_theirs in signs.items() if is_theirs), None)
+
+
 def why_unavailable() -> str | None:
+    if vendor := _other_vendor():
+        return f"torch {torch.__version__} was not built for NVIDIA GPUs, but for {vendor}'s"
     try:
         offered = _driver.cuda_version()
     except OSError:
@@ -39,8 +53,7 @@ def why_unavailable() -> str | None:
             f"the NVIDIA driver supports CUDA {_dotted(offered)}, but this wheel needs "
             f"{_dotted(needed)}; upgrade the driver, or build the wheel with an older toolkit"
         )
-    # Other vendors' builds of torch call their devices `cuda` too.
-    if torch.version.cuda is None or hasattr(torch.version, "maca") or "metax" in torch.__version__:
+    if torch.version.cuda is None:
         return f"torch {torch.__version__} was not built for NVIDIA GPUs; install a CUDA build"
     if not torch.cuda.is_available():
         return "torch sees no NVIDIA GPU; check `nvidia-smi` and `CUDA_VISIBLE_DEVICES`"
