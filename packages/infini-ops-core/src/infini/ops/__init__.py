@@ -71,6 +71,8 @@ def __getattr__(name: str) -> object:
     """The rest of PyTorch. It is not in `__all__`, where it would hide builtins such as `sum`."""
     if "::" in name and (declaration := _REGISTRY.declaration(name)):
         return _dispatch.operator_for(declaration)
+    if name == "__version__":
+        return _importlib.import_module("importlib.metadata").version("infini-ops-core")
     if name in _LATER:
         _importlib.import_module(f"{__name__}.tuning")  # Before its modules, as in a first call.
         module = _importlib.import_module(f"{__name__}.{_LATER[name]}")
