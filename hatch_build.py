@@ -17,7 +17,7 @@ EXTRAS = {name: f"infini-ops-{name}" for name in ("ascend", "cambricon", "metax"
 
 
 def released(name: str) -> str:
-    return name + (">=0.2,<1" if name in (CORE, EXTRAS["nvidia"]) else ">=0.1,<1")
+    return f"{name}>=0.3,<1"
 
 
 class MembersHook(MetadataHookInterface):
