@@ -1,44 +1,87 @@
 """Torch's state, as the native module reads it. Differences between versions end here.
 
-These are torch's C functions rather than their Python wrappers: they run on every call.
+These are torch's C functions rather than their Python wrappers: they run on every call. Their
+names are private, so each has a slower stand-in. "Intercepted" is always a safe answer: the call
+then goes through `torch.ops.infini`.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter
-from torch.utils._device import DeviceContext
 
 __all__ = ["DeviceContext", "Parameter", "Tensor"]
+
+if getattr(sys.flags, "gil", None) == 0:
+    raise ImportError("infini-ops needs the GIL; start Python without `PYTHON_GIL=0` or `-X gil=0`")
+
+try:
+    from torch.utils._device import DeviceContext
+except ImportError:
+    DeviceContext = None  # type: ignore[assignment,misc]
 
 _C: Any = torch._C
 
 DEVICES_WITHOUT_MEMORY = ("lazy", "xla")
 
+
+def private(path: str, stand_in: Any) -> Any:
+    """What `torch._C` has at that dotted path."""
+    try:
+        return functools.reduce(getattr, path.split("."), _C)
+    except AttributeError:
+        return stand_in
+
+
+def _guess_vendor_device_type() -> str:
+    return next((name for name in ("npu", "mlu", "musa") if hasattr(torch, name)), "privateuseone")
+
+
+@contextlib.contextmanager
+def _without_any_autocast() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for device_type in ("cpu", "cuda", "xpu", "mps", vendor_device_type()):
+            if autocast_dtype(device_type):
+                stack.enter_context(torch.autocast(device_type, enabled=False))
+        yield
+
+
 interception_probes = (
-    _C._len_torch_dispatch_stack,
-    _C._is_tracing,
-    _C._are_functorch_transforms_active,
+    private("_len_torch_dispatch_stack", lambda: True),
+    private("_is_tracing", torch.jit.is_tracing),
+    private("_are_functorch_transforms_active", lambda: True),
 )
 forward_ad_globals = vars(torch.autograd.forward_ad)
 profiler_globals = vars(torch.autograd.profiler)
-profiler_range = getattr(
-    _C._profiler, "_RecordFunctionFast", torch.autograd.profiler.record_function
-)
-function_mode_count = _C._len_torch_function_stack
-pop_function_mode = _C._pop_torch_function_stack
-push_function_mode = _C._push_on_torch_function_stack
+profiler_range = private("_profiler._RecordFunctionFast", torch.autograd.profiler.record_function)
+# Only a lone mode is lifted, and only if it is a `DeviceContext`.
+function_mode_count = private("_len_torch_function_stack", lambda: 2)
+pop_function_mode = private("_pop_torch_function_stack", None)
+push_function_mode = private("_push_on_torch_function_stack", None)
+if not (pop_function_mode and push_function_mode):
+    pop_function_mode = push_function_mode = lambda *_: None
 is_grad_enabled = torch.is_grad_enabled
 is_inference_mode = torch.is_inference_mode_enabled
-is_deterministic = _C._get_deterministic_algorithms
+is_deterministic = private(
+    "_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled
+)
 is_compiling = getattr(torch.compiler, "is_compiling", lambda: False)
-without_autocast = _C._DisableAutocast
-increment_version = _C._increment_version
+without_autocast = private("_DisableAutocast", _without_any_autocast)
+increment_version = private("_increment_version", torch.autograd.graph.increment_version)
+vendor_device_type: Callable[[], str] = private(
+    "_get_privateuse1_backend_name", _guess_vendor_device_type
+)
+_is_functional = getattr(torch, "_is_functional_tensor", None) or (
+    lambda tensor: "Functionalize" in str(_C._dispatch_keys(tensor))
+)
+_is_key_excluded = private("_dispatch_tls_is_dispatch_key_excluded", None)
 
 
 def extension_path() -> str:
@@ -65,15 +108,17 @@ def autocast_keys() -> list[tuple[int, int]]:
 
 
 def _autocast_key(device_type: str) -> str:
-    is_vendors = device_type == _C._get_privateuse1_backend_name()
+    is_vendors = device_type == vendor_device_type()
     return "Autocast" + ("PrivateUse1" if is_vendors else device_type.upper())
 
 
 def autocast_dtype(device_type: str) -> Any:
     """`None` while autocast is off."""
     key = _autocast_key(device_type)
-    if key not in AUTOCAST_KEYS or _C._dispatch_tls_is_dispatch_key_excluded(
-        getattr(_C.DispatchKey, key)
+    if key not in AUTOCAST_KEYS or (
+        _is_key_excluded(getattr(_C.DispatchKey, key))
+        if _is_key_excluded
+        else not torch.is_autocast_enabled(device_type)
     ):
         return None
     if hasattr(torch, "get_autocast_dtype"):
@@ -84,11 +129,10 @@ def autocast_dtype(device_type: str) -> Any:
 
 
 def is_autocast(aten_operator: str, device_type: str) -> bool:
-    name = f"aten::{aten_operator}"
-    return bool(
-        _C._dispatch_has_kernel(name)
-        and _C._dispatch_has_kernel_for_dispatch_key(name, _autocast_key(device_type))
-    )
+    name, _, overload = aten_operator.partition(".")
+    found = getattr(getattr(torch.ops.aten, name, None), overload or "default", None)
+    key = getattr(_C.DispatchKey, _autocast_key(device_type))
+    return found is not None and bool(found.has_kernel_for_dispatch_key(key))
 
 
 def sample_tensors() -> list[Tensor]:
@@ -98,7 +142,7 @@ def sample_tensors() -> list[Tensor]:
 
 def bytes_from_start(tensor: Tensor) -> int | None:
     """From its first element to the end of its storage. `None` if it hides that."""
-    if tensor.device.type in DEVICES_WITHOUT_MEMORY or torch._is_functional_tensor(tensor):
+    if tensor.device.type in DEVICES_WITHOUT_MEMORY or _is_functional(tensor):
         return None  # Asking for the storage of one can crash torch.
     try:
         return tensor.untyped_storage().nbytes() - int(tensor.storage_offset()) * tensor.itemsize
@@ -123,11 +167,16 @@ def _increment_takes_tuple() -> bool:
 
 increment_takes_tuple = _increment_takes_tuple()
 
+_HAS_PRECISIONS = hasattr(torch.backends, "fp32_precision")
+_precision = private(
+    "_get_fp32_precision_getter",
+    lambda backend, kind: getattr(getattr(torch.backends, backend), kind).fp32_precision,
+)
 # Reading `allow_tf32` raises once `fp32_precision` has been set, but not the other way round.
 tf32_setting: Callable[[], object] = (
-    functools.partial(_C._get_fp32_precision_getter, "cuda", "matmul")
-    if hasattr(_C, "_get_fp32_precision_getter")
-    else _C._get_cublas_allow_tf32
+    functools.partial(_precision, "cuda", "matmul")
+    if _HAS_PRECISIONS
+    else private("_get_cublas_allow_tf32", lambda: torch.backends.cuda.matmul.allow_tf32)
 )
 
 
@@ -137,8 +186,8 @@ def allows_tf32() -> bool:
 
 def cpu_precision() -> str:
     """What the CPU may round the factors of fp32 products to: "tf32", "bf16" or nothing."""
-    if hasattr(_C, "_get_fp32_precision_getter"):
-        setting = str(_C._get_fp32_precision_getter("mkldnn", "matmul"))
+    if _HAS_PRECISIONS:
+        setting = str(_precision("mkldnn", "matmul"))
         return setting if setting in ("tf32", "bf16") else ""
     return "bf16" if torch.get_float32_matmul_precision() == "medium" else ""
 
@@ -176,7 +225,7 @@ class _DeviceCodes(dict[torch.device, tuple[int, int]]):
         self._types = {"cpu": 1, "cuda": 10 if torch.version.hip else 2, "mps": 8, "xpu": 14}
 
     def __missing__(self, device: torch.device) -> tuple[int, int]:
-        if device.type == _C._get_privateuse1_backend_name():
+        if device.type == vendor_device_type():
             code = 12
         else:
             code = self._types.setdefault(device.type, 1000 + len(self._types))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -14,9 +15,12 @@ def _prepare(call: Call, variant: str) -> Run:
     declaration, written = call.declaration, call.written
     if declaration.direct and (run := declaration.direct(call)):
         return run
+    without_autocast = getattr(torch._C, "_DisableAutocast", None) or functools.partial(
+        torch.autocast, call.device.type, enabled=False
+    )
 
     def run_reference(*arguments: Any) -> None:
-        with torch._C._DisableAutocast():
+        with without_autocast():
             results = declaration.reference(*arguments)
         for position, result in zip(written, results, strict=True):
             arguments[position].copy_(result)

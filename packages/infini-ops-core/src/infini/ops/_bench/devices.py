@@ -9,6 +9,7 @@ import torch
 from infini.ops._errors import ArgumentValueError, describe
 from infini.ops._registry.platform import Platform
 from infini.ops._registry.registry import REGISTRY
+from infini.ops._torch_probes import vendor_device_type
 
 # Slot 8 serves these without their wheels, so case files may name them without those too.
 _DEVICE_TYPES = {
@@ -23,7 +24,7 @@ def choose_platform(name: str | None) -> Platform:
     if name is not None:
         return _named(name)
     served = [plugin.backend.device_type for plugin in REGISTRY.plugins() if plugin.backend]
-    others = ["cuda", "xpu", torch._C._get_privateuse1_backend_name(), "mps"]
+    others = ["cuda", "xpu", vendor_device_type(), "mps"]
     for device_type in (*served, *others):
         if device_type not in (None, "cpu") and (platform := REGISTRY.find_platform(device_type)):
             return platform

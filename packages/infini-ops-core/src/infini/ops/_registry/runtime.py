@@ -170,7 +170,9 @@ class Placement:
                 native, f"_{device.type}_getDevice", module.current_device
             )
         # Inductor's allocator skips torch's dispatcher. It uses the current device.
-        self.empty = getattr(native._dynamo.guards, f"_empty_strided_{device.type}", self._empty)
+        self.empty = _torch_probes.private(
+            f"_dynamo.guards._empty_strided_{device.type}", self._empty
+        )
         self.native = _native.Placement(self)
 
     def _empty(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Any:
