@@ -7,7 +7,7 @@ import torch
 
 import infini.ops as ops
 from infini.ops.plugin import Library
-from infini_ops_nvidia._system import LIBRARY_PATH
+from infini_ops_nvidia._builds import LIBRARY_PATH
 
 
 def main(source: str) -> None:

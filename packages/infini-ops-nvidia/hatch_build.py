@@ -25,10 +25,8 @@ FLAGS = [
     "-Xcompiler=-fPIC,-fvisibility=hidden,-Wall",
     "-Xfatbin=-compress-all",
 ]
-TARGETS = [
-    "-gencode=arch=compute_80,code=sm_80",
-    "-gencode=arch=compute_90,code=[sm_90,compute_90]",
-]
+# Where no GPU is found. Later ones then compile the PTX.
+DEFAULT_ARCHS = [80, 90]
 # For `*_hopper.cu`, whose instructions exist on no other GPU.
 HOPPER_TARGETS = ["-gencode=arch=compute_90a,code=sm_90a"]
 
@@ -62,8 +60,50 @@ def from_packages(relative: str) -> Path:
     )
 
 
-def flags_for(source: Path) -> list[str]:
-    return [*FLAGS, *(HOPPER_TARGETS if source.stem.endswith("_hopper") else TARGETS)]
+def capabilities_here() -> list[int]:
+    if shutil.which("nvidia-smi") is None:
+        return []
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    listed = subprocess.run(query, capture_output=True, text=True, check=False).stdout
+    return [10 * int(major) for major in re.findall(r"^(\d+)\.\d$", listed, re.MULTILINE)]
+
+
+def architectures(known: list[int]) -> list[int]:
+    """Of those that the compiler knows. The code for X.0 serves every X.Y."""
+    known = [arch for arch in known if arch >= 80 and arch % 10 == 0]
+    if given := os.environ.get("INFINI_OPS_CUDA_ARCHS", "").split():
+        if not set(given) <= set(map(str, known)):
+            choices = " ".join(map(str, known))
+            raise RuntimeError(f"With this nvcc, `INFINI_OPS_CUDA_ARCHS` takes some of: {choices}")
+        return sorted(set(map(int, given)))
+    found = {arch if arch in known else 90 for arch in capabilities_here() if arch >= 80}
+    return sorted(found) or DEFAULT_ARCHS
+
+
+def targets(archs: list[int], with_ptx: bool) -> list[str]:
+    """GPUs after Hopper get its PTX, assembled for them."""
+    flags = ["-gencode=arch=compute_80,code=sm_80"] if 80 in archs else []
+    if later := [f"sm_{arch}" for arch in archs if arch >= 90]:
+        later += ["compute_90"] if with_ptx else []
+        flags.append(f"-gencode=arch=compute_90,code=[{','.join(later)}]")
+    return flags
+
+
+def toolchain_of(nvcc: str, link: list[str], with_ptx: bool) -> library_hook.Toolchain:
+    listed = subprocess.check_output([nvcc, "--list-gpu-code"], text=True)
+    archs = architectures([int(arch) for arch in re.findall(r"sm_(\d+)", listed)])
+    codes = targets(archs, with_ptx)
+    includes = [] if has_cublas_headers(nvcc) else [from_packages("include/cublasLt.h").parent]
+
+    def flags_for(source: Path) -> list[str]:
+        flags = [*FLAGS, *(HOPPER_TARGETS if source.stem.endswith("_hopper") else codes)]
+        if source.name == "library.cc":
+            ptx = ["ptx"] if with_ptx and archs[-1] >= 90 else []
+            flags.append(f"-DINFINI_OPS_CODE={'_'.join([*map(str, archs), *ptx])}")
+        return flags
+
+    link = [*FLAGS, *codes, "-cudart=static", "-Xlinker=--exclude-libs,ALL,--strip-all", *link]
+    return library_hook.Toolchain([nvcc, "--threads=2"], flags_for, link, includes)
 
 
 class NvidiaBuildHook(library_hook.LibraryHook):
@@ -79,10 +119,14 @@ class NvidiaBuildHook(library_hook.LibraryHook):
         return [] if has_cublas_headers(nvcc) else [cublas]
 
     def toolchain(self) -> library_hook.Toolchain:
-        system = system_nvcc()
-        nvcc = system[0] if system else str(from_packages("bin/nvcc"))
-        includes = [] if has_cublas_headers(nvcc) else [from_packages("include/cublasLt.h").parent]
-        link = [*FLAGS, *TARGETS, "-cudart=static", "-Xlinker=--exclude-libs,ALL,--strip-all"]
+        if system := system_nvcc():
+            return toolchain_of(system[0], [], with_ptx=True)
+        nvcc = from_packages("bin/nvcc")
         # The PyPI layout has `lib` where `nvcc` looks for `lib64`.
-        link += [] if system else [f"-L{Path(nvcc).parent.parent / 'lib'}"]
-        return library_hook.Toolchain([nvcc, "--threads=2"], flags_for, link, includes)
+        return toolchain_of(str(nvcc), [f"-L{nvcc.parent.parent / 'lib'}"], with_ptx=True)
+
+    def libraries(self) -> dict[str, library_hook.Toolchain | None]:
+        """A release has a second, for older drivers. No GPU that they know needs PTX."""
+        home = os.environ.get("INFINI_OPS_CUDA12_HOME")
+        older = toolchain_of(f"{home}/bin/nvcc", [], with_ptx=False) if home else None
+        return super().libraries() | {f"cuda12/lib{self.package}.so": older}

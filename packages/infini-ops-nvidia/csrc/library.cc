@@ -51,3 +51,11 @@ const InfiniOpsLibrary* infini_ops_library() {
 extern "C" INFINI_OPS_EXPORT int infini_ops_nvidia_cuda_version() {
   return CUDA_VERSION;
 }
+
+#define INFINI_OPS_QUOTED(text) #text
+#define INFINI_OPS_AS_TEXT(macro) INFINI_OPS_QUOTED(macro)
+
+// What its kernels were compiled to, such as "80_90_ptx".
+extern "C" INFINI_OPS_EXPORT const char* infini_ops_nvidia_code() {
+  return INFINI_OPS_AS_TEXT(INFINI_OPS_CODE);
+}

@@ -17,7 +17,7 @@ from infini.ops._registry.registry import REGISTRY
 from infini.ops.plugin import Implementation, Library
 from infini.ops.tuning._queries import describe_call
 from infini_ops_nvidia import _attention
-from infini_ops_nvidia._system import LIBRARY_PATH
+from infini_ops_nvidia._builds import LIBRARY_PATH
 from support import float_samples, nvidia_versions, pinned, run_cli, run_python
 from support.backends import compile_c
 from support.oracles import map_tensors
@@ -57,16 +57,12 @@ def test_without_a_gpu_it_says_why():
 
 
 @pytest.mark.skipif(torch.version.cuda is not None, reason="torch itself would use the stand-in")
-@pytest.mark.parametrize(
-    ("version", "reason"),
-    [(11040, "supports CUDA 11.4, but this wheel needs"), (99000, "not built for NVIDIA GPUs")],
-)
-def test_with_a_stand_in_driver(tmp_path, version, reason):
+def test_with_a_stand_in_driver(tmp_path):
     source = tmp_path / "driver.c"
-    source.write_text(f"int cuDriverGetVersion(int* v) {{ *v = {version}; return 0; }}")
+    source.write_text("int cuDriverGetVersion(int* v) { *v = 99000; return 0; }")
     compile_c(source, tmp_path / "libcuda.so.1")
     status = nvidia_status(LD_LIBRARY_PATH=str(tmp_path))
-    assert (status["available"], reason in status["reason"]) == (False, True)
+    assert (status["available"], "not built for NVIDIA GPUs" in status["reason"]) == (False, True)
 
 
 @pytest.mark.gpu

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.metadata
+import warnings
 
-from infini.ops.plugin import Backend, Implementation, Library, hookimpl
-from infini_ops_nvidia import _attention, _sampling
-from infini_ops_nvidia._system import LIBRARY_PATH, CudaRuntime, is_supported, why_unavailable
+from infini.ops.plugin import Backend, Implementation, hookimpl
+from infini_ops_nvidia import _attention, _sampling, _system
 
 # Their kernels are slow on a prompt, so only a measurement picks them.
 _FOR_FEW_TOKENS = ("causal_conv1d", "rms_norm_gated")
@@ -19,18 +19,21 @@ def infini_ops_backend() -> Backend:
         "nvidia",
         importlib.metadata.version("infini-ops-nvidia"),
         "cuda",
-        unavailable=why_unavailable,
-        owns=is_supported,
-        runtime=CudaRuntime(),
+        unavailable=_system.why_unavailable,
+        owns=_system.is_supported,
+        runtime=_system.CudaRuntime(),
+        notes=_system.notes,
         hardware_tested=True,
     )
 
 
 @hookimpl
 def infini_ops_implementations() -> list[Implementation]:
-    library = Library(str(LIBRARY_PATH))
+    for note in _system.notes():
+        warnings.warn(f"infini-ops-nvidia: {note}", RuntimeWarning, stacklevel=1)
+    library = _system.kernels()
     compiled = [
         dataclasses.replace(each, unmeasured=False) if each.operator in _FOR_FEW_TOKENS else each
-        for each in library.implementations("cuda", "cublaslt")
+        for each in (library.implementations("cuda", "cublaslt") if library else ())
     ]
     return [*map(_sampling.with_conversions, compiled), *_attention.IMPLEMENTATIONS]

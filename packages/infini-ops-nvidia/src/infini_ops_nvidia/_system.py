@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import re
 from collections.abc import Callable, Mapping
@@ -12,20 +11,19 @@ from pathlib import Path
 import torch
 
 from infini.ops.plugin import Library, Runtime
-from infini_ops_nvidia import _driver
+from infini_ops_nvidia import _builds, _driver
 from infini_ops_nvidia._triton import CudaTriton
-
-LIBRARY_PATH = Path(__file__).with_name("libinfini_ops_nvidia.so")
 
 _OLDEST_CAPABILITY = (8, 0)
 
 
-def _dotted(version: int) -> str:
-    return f"{version // 1000}.{version % 1000 // 10}"
-
-
 def is_supported(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= _OLDEST_CAPABILITY
+
+
+def _supported_devices() -> list[torch.device]:
+    devices = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
+    return list(filter(is_supported, devices))
 
 
 def _other_vendor() -> str | None:
@@ -44,22 +42,34 @@ def why_unavailable() -> str | None:
     if vendor := _other_vendor():
         return f"torch {torch.__version__} was not built for NVIDIA GPUs, but for {vendor}'s"
     try:
-        offered = _driver.cuda_version()
+        _driver.cuda_version()
     except OSError:
         return "no NVIDIA driver is installed (`libcuda.so.1` was not found)"
-    needed = ctypes.CDLL(str(LIBRARY_PATH)).infini_ops_nvidia_cuda_version() // 1000 * 1000
-    if offered < needed:
-        return (
-            f"the NVIDIA driver supports CUDA {_dotted(offered)}, but this wheel needs "
-            f"{_dotted(needed)}; upgrade the driver, or build the wheel with an older toolkit"
-        )
     if torch.version.cuda is None:
         return f"torch {torch.__version__} was not built for NVIDIA GPUs; install a CUDA build"
     if not torch.cuda.is_available():
         return "torch sees no NVIDIA GPU; check `nvidia-smi` and `CUDA_VISIBLE_DEVICES`"
-    if not any(is_supported(torch.device("cuda", i)) for i in range(torch.cuda.device_count())):
+    if not _supported_devices():
         return "the kernels need a GPU of compute capability 8.0 or later"
     return None
+
+
+def _build() -> _builds.Build:
+    return _builds.for_driver(_driver.cuda_version())
+
+
+def _why_no_kernels(device: torch.device) -> str | None:
+    return _build().why_not(_driver.cuda_version(), torch.cuda.get_device_capability(device))
+
+
+def kernels() -> Library | None:
+    """`None` if they run on no GPU here. On a GPU that they lack code for, they decline."""
+    return None if all(map(_why_no_kernels, _supported_devices())) else Library(str(_build().path))
+
+
+def notes() -> list[str]:
+    reasons = [] if why_unavailable() else map(_why_no_kernels, _supported_devices())
+    return [f"No CUDA kernels or cuBLASLt: {reason}" for reason in dict.fromkeys(reasons) if reason]
 
 
 def _driver_release() -> str:
@@ -67,12 +77,13 @@ def _driver_release() -> str:
         banner = Path("/proc/driver/nvidia/version").read_text(errors="replace")
         if release := re.search(r"\b\d{3,}\.\d+(\.\d+)?\b", banner):
             return release[0]
-    return f"CUDA {_dotted(_driver.cuda_version())}"
+    return f"CUDA {_builds.dotted(_driver.cuda_version())}"
 
 
 @functools.cache
 def _triton_runtime() -> CudaTriton:
-    return CudaTriton(Library(str(LIBRARY_PATH)))
+    build = _build()
+    return CudaTriton(Library(str(build.path)) if build.fits(_driver.cuda_version()) else None)
 
 
 class CudaRuntime(Runtime):
@@ -82,7 +93,7 @@ class CudaRuntime(Runtime):
             "device": properties.name,
             "multiprocessors": str(properties.multi_processor_count),
             "driver": _driver_release(),
-        }
+        } | ({"kernels": "none"} if _why_no_kernels(device) else {})
 
     def triton(self, device: torch.device) -> CudaTriton:
         return _triton_runtime()

@@ -20,10 +20,11 @@ _PLAIN_LAUNCH = {
 }
 # Those releases append the addresses of the two scratch buffers, which are then null.
 _SCRATCH_PARAMETERS = (8, 8)
+_TENSOR_MEMORY_COLUMNS = 512
 
 
 class CudaTriton(TritonRuntime):
-    def __init__(self, library: Library) -> None:
+    def __init__(self, library: Library | None) -> None:
         self._library = library
 
     def target(self, device: torch.device) -> tuple[str, int, int]:
@@ -32,6 +33,14 @@ class CudaTriton(TritonRuntime):
 
     def load(self, device: torch.device, binary: TritonBinary) -> Program | str:
         metadata = binary.metadata
+        # Triton checks this in its own launcher, which we go around.
+        if (columns := metadata.get("tmem_size") or 0) > _TENSOR_MEMORY_COLUMNS:
+            raise RuntimeError(
+                f"it needs {columns} columns of tensor memory, but the device offers "
+                f"{_TENSOR_MEMORY_COLUMNS}"
+            )
+        if self._library is None:
+            return "the driver is too old for this wheel's launcher"
         version = str(metadata.get("triton_version"))
         if not version.startswith(_KNOWN_RELEASES):
             return f"the calling convention of Triton {version} is not known"

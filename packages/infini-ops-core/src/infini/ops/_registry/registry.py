@@ -8,7 +8,7 @@ import importlib.metadata
 import os
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -26,6 +26,8 @@ if TYPE_CHECKING:  # They load with the first backend.
     from infini.ops._registry.plugin import Plugin
 
 ENTRY_POINT_GROUP = "infini_ops.backends"
+# The device types that we have wheels for.
+_EXTRAS = {"cuda": "`nvidia` or `metax`", "npu": "`ascend`", "mlu": "`cambricon`"}
 
 
 class Registry:
@@ -33,7 +35,7 @@ class Registry:
         self.built_in: Sequence[str] = ()  # Module names.
         self._plugins: list[Plugin] | None = None
         self._platforms: dict[torch.device, Platform] = {}
-        self._warned: set[Plugin] = set()
+        self._warned: set[tuple[object, str]] = set()
         self._renew_lock()
         os.register_at_fork(after_in_child=self._renew_lock)
 
@@ -114,14 +116,10 @@ class Registry:
                 platform = Platform(device, plugins)
                 self._platforms[device] = platform
             platform = self._platforms[device]
-            for plugin in plugins if warn else ():
-                if plugin.failure and plugin not in self._warned:
-                    self._warned.add(plugin)
-                    warnings.warn(
-                        printable(f"infini-ops skips backend `{plugin.name}`: {plugin.failure}"),
-                        RuntimeWarning,
-                        stacklevel=2,
-                    )
+            for trouble in _troubles(platform, plugins) if warn else ():
+                if trouble not in self._warned:
+                    self._warned.add(trouble)
+                    warnings.warn(printable(trouble[1]), RuntimeWarning, stacklevel=2)
             return platform
 
     def declaration(self, name: str) -> Declaration | None:
@@ -170,6 +168,26 @@ class Registry:
             if index in ("", str(device.index or 0)):
                 return self.platform(device)
         return None
+
+
+def _troubles(platform: Platform, plugins: Sequence[Plugin]) -> Iterator[tuple[object, str]]:
+    """Each with what it is about, which is warned of once."""
+    for plugin in plugins:
+        if plugin.failure:
+            yield plugin, f"infini-ops skips backend `{plugin.name}`: {plugin.failure}"
+    kind = platform.device.type
+    if platform.owner or kind == "cpu" or not devices_of(kind):
+        return
+    reasons = [
+        f"`{plugin.name}`: {plugin.unavailable or plugin.failure or 'it refuses this device'}"
+        for plugin in plugins
+        if plugin.backend and plugin.backend.device_type == kind and plugin.backend.owns
+    ]
+    if not reasons and kind in _EXTRAS:
+        reasons = [f"Install its vendor's, such as our extra {_EXTRAS[kind]}"]
+    if reasons:
+        text = f"infini-ops has no backend for this `{kind}` device, so PyTorch runs its calls"
+        yield kind, ". ".join([text, *reasons])
 
 
 def _unknown_operator(plugin: Plugin) -> str | None:

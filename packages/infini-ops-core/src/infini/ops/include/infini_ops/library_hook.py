@@ -66,7 +66,8 @@ def compile_library(
         return target
 
     sources = [path for suffix in (".cu", ".cc") for path in files if path.suffix == suffix]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    jobs = int(os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0)))
+    with ThreadPoolExecutor(jobs) as pool:
         objects = list(pool.map(compile_source, sources))
     link = [*toolchain.compiler, "-shared", *map(str, objects), *toolchain.link_flags]
     subprocess.check_call([*link, "-o", library])
@@ -83,23 +84,28 @@ class LibraryHook(BuildHookInterface[Any]):
         """`None` where there is no SDK: the wheel then has no library."""
         raise NotImplementedError
 
+    def libraries(self) -> dict[str, Toolchain | None]:
+        """By their paths in the package."""
+        return {f"lib{self.package}.so": self.toolchain()}
+
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         root, folders = Path(self.root), [PORTABLE / name for name in self.portable]
         if self.target_name == "sdist":
             for path in (ABI_HEADER, OPERANDS_HEADER, PORTABLE / "library_hook.py", *folders):
                 build_data["force_include"][str(path)] = f"core/{path.relative_to(PORTABLE.parent)}"
             return
-        name = f"lib{self.package}.so"
-        in_place = root / "src" / self.package / name
-        if version == "editable":
-            in_place.unlink(missing_ok=True)  # A running process may have it mapped.
-        if (toolchain := self.toolchain()) is None:
-            return
-        library = Path(os.environ.get("INFINI_OPS_BUILD_DIR") or root / "build") / name
-        compile_library(toolchain, [root / "csrc", *folders], self.device_type, library)
-        if version == "editable":
-            shutil.copy(library, in_place)
-        else:
-            build_data["force_include"][str(library)] = f"{self.package}/{name}"
-        build_data["pure_python"] = False
-        build_data["tag"] = "py3-none-" + re.sub(r"[-.]", "_", sysconfig.get_platform())
+        build = Path(os.environ.get("INFINI_OPS_BUILD_DIR") or root / "build")
+        for name, toolchain in self.libraries().items():
+            in_place = root / "src" / self.package / name
+            if version == "editable":
+                in_place.unlink(missing_ok=True)  # A running process may have it mapped.
+            if toolchain is None:
+                continue
+            compile_library(toolchain, [root / "csrc", *folders], self.device_type, build / name)
+            if version == "editable":
+                in_place.parent.mkdir(exist_ok=True)
+                shutil.copy(build / name, in_place)
+            else:
+                build_data["force_include"][str(build / name)] = f"{self.package}/{name}"
+            build_data["pure_python"] = False
+            build_data["tag"] = "py3-none-" + re.sub(r"[-.]", "_", sysconfig.get_platform())
