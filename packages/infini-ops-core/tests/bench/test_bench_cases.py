@@ -155,7 +155,7 @@ CASES += [
 
 @pytest.fixture(autouse=True)
 def fixed_ceilings(monkeypatch):
-    monkeypatch.setattr(ceilings, "bytes_per_second", lambda platform: 1e10)
+    monkeypatch.setattr(ceilings, "bytes_per_second", lambda platform, moved: 1e10)
     monkeypatch.setattr(ceilings, "flops_per_second", lambda platform, dtype: 1e11)
 
 

@@ -38,7 +38,7 @@ def config(tmp_path):
     "arguments", [["--device", "cpu"], pytest.param([], marks=pytest.mark.gpu)], ids=["cpu", "best"]
 )
 def test_built_in_workload(arguments):
-    result = bench(*arguments)
+    result = bench(*arguments, "--no-generate")
     assert result.exit_code == 0, result.output
     cases = declared_cases(
         list(DECLARATIONS.values()), torch.device("cpu" if arguments else "cuda")

@@ -148,7 +148,7 @@ def test_an_entry_with_no_device_times_serves_until_it_is_tuned_ahead(
     choice = ops.explain(ops.add, x, 1)
     assert (choice.implementation_index, choice.source) == (21, "stored")
     ahead = DECLARATIONS["add"], [x, 1, 1, None], ops.Config(), REGISTRY.platform(x.device)
-    assert [_tune(*ahead), _tune(*ahead)] == [True, False]
+    assert [_tune(*ahead).is_new, _tune(*ahead).is_new] == [True, False]
     assert ops.explain(ops.add, x, 1).implementation_index == 22
 
 

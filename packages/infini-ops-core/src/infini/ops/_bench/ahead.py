@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -21,22 +20,29 @@ from infini.ops._registry.platform import Platform
 from infini.ops.declare._binding import bind
 from infini.ops.declare._call import Call
 from infini.ops.declare._declaration import Case, Declaration
-from infini.ops.tuning._manager import tune_ahead
+from infini.ops.tuning._entry import Entry, Key
+from infini.ops.tuning._manager import key_of, stored, tune_ahead
 
-_PRECISIONS = {"": "highest", "tf32": "high", "bf16": "medium"}
+
+class Tuned(NamedTuple):
+    key: Key
+    entry: Entry | None  # `None`: it cannot be measured.
+    is_new: bool
 
 
 class Job(NamedTuple):
     label: str
-    run: Callable[[], bool]  # Whether it added an entry.
+    run: Callable[[], Tuned]
 
 
-def _tune(declaration: Declaration, values: list[Any], config: Config, platform: Platform) -> bool:
+def _tune(declaration: Declaration, values: list[Any], config: Config, platform: Platform) -> Tuned:
     with platform.placement.on(None):
-        return tune_ahead(Call(declaration, values, config), platform)
+        call = Call(declaration, values, config)
+        is_new, key = tune_ahead(call, platform), key_of(call, platform)
+        return Tuned(key, stored(key, platform), is_new)
 
 
-def _tune_case(case: Case, platform: Platform) -> bool:
+def _tune_case(case: Case, platform: Platform) -> Tuned:
     tensors = [
         torch.empty(shape, dtype=case.dtype, device=platform.device) for shape in case.shapes
     ]
@@ -52,25 +58,11 @@ def model_jobs(model: Source, max_tokens: int, device: str | None) -> list[Job]:
     return jobs + workload_jobs(deployment_calls(model, platform.device, max_tokens), device)
 
 
-@contextlib.contextmanager
-def _switches_of(recorded: RecordedCall) -> Iterator[None]:
-    """Those that the call's signature holds."""
-    threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
-    try:
-        if recorded.device_type == "cpu":
-            torch.set_num_threads(recorded.threads)
-        torch.set_float32_matmul_precision(_PRECISIONS[recorded.rounding])
-        yield
-    finally:
-        torch.set_num_threads(threads)
-        torch.set_float32_matmul_precision(precision)
-
-
-def _replay(recorded: RecordedCall, device: str | None) -> bool:
+def _replay(recorded: RecordedCall, device: str | None) -> Tuned:
     platform = choose_platform(recorded.device_type)
     if device and (chosen := choose_platform(device)).device.type == recorded.device_type:
         platform = chosen
-    with _switches_of(recorded):
+    with recorded.switches():
         values = bind(recorded.declaration, (), recorded.allocate(platform.device))
         config = Config(implementation_index=recorded.slot, extension=recorded.extension)
         return _tune(recorded.declaration, values, config, platform)

@@ -10,9 +10,11 @@ import torch
 from infini.ops._bench.job import Tensors
 from infini.ops._bench.timing import sample
 from infini.ops._registry.platform import Platform
+from infini.ops._torch_probes import cpu_precision, tf32_setting
 
 _SIDES = (256, 512, 1024, 2048, 4096)
 _LONG_SECONDS = 0.01
+_HALVINGS = 16
 
 
 def _best_seconds(platform: Platform, function: Callable[[], object]) -> float:
@@ -22,18 +24,32 @@ def _best_seconds(platform: Platform, function: Callable[[], object]) -> float:
 
 
 @functools.cache
-def bytes_per_second(platform: Platform) -> float | None:
-    """Read and written, by a copy that is far larger than the cache."""
-    size = max(128 << 20, 8 * platform.runtime.cache_bytes(platform.device))
-    if not platform.runtime.has_memory(platform.device, 4 * size):
+def _copy_rate(platform: Platform, moved: int, threads: int) -> float | None:
+    if not platform.runtime.has_memory(platform.device, 2 * moved):
         return None
-    source, target = (torch.ones(size // 4, device=platform.device) for _ in range(2))
-    return 2 * size / _best_seconds(platform, lambda: target.copy_(source))
+    source, target = (torch.ones(moved // 8, device=platform.device) for _ in range(2))
+    return moved / _best_seconds(platform, lambda: target.copy_(source))
+
+
+def bytes_per_second(platform: Platform, moved: int) -> float | None:
+    """Read and written, in whichever cache or memory holds that many bytes.
+
+    A small copy is mostly its launch, so this is the best among those of that size and up.
+    """
+    most = max(256 << 20, 16 * platform.runtime.cache_bytes(platform.device))
+    sizes = [most >> halvings for halvings in range(_HALVINGS)]
+    sizes = [size for size in sizes if size == most or 2 * size > moved]
+    rates = (_copy_rate(platform, size, torch.get_num_threads()) for size in sizes)
+    return max(filter(None, rates), default=None)
+
+
+def flops_per_second(platform: Platform, dtype: torch.dtype) -> float | None:
+    """The best over square products, which grow until one takes long."""
+    return _product_rate(platform, dtype, torch.get_num_threads(), tf32_setting(), cpu_precision())
 
 
 @functools.cache
-def flops_per_second(platform: Platform, dtype: torch.dtype) -> float | None:
-    """The best over square products, which grow until one takes long."""
+def _product_rate(platform: Platform, dtype: torch.dtype, *switches: object) -> float | None:
     rates = []
     for side in _SIDES if dtype.is_floating_point else ():
         try:

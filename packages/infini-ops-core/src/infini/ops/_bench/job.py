@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -80,3 +81,4 @@ class Job:
     iterations: int | None = None
     tolerance: Tolerance | None = None
     metrics: Sequence[str] = tuple(METRIC_UNITS)
+    switches: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext

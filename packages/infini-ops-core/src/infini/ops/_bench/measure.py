@@ -42,7 +42,7 @@ def measure(job: Job, announce: Announce) -> Result:
         platform = _platform_of(job)
         result.details.device = str(platform.device)
         result.environment = dict(platform.environment, python=host.python_version())
-        with platform.placement.on(None), torch.no_grad():
+        with platform.placement.on(None), torch.no_grad(), job.switches():
             _Run(job, platform, result, announce).run()
     except CaseError as error:
         result.fail(error.code, str(error))
@@ -81,7 +81,7 @@ def eager_call(call: Call) -> Callable[[], Any] | None:
     return run
 
 
-def _checked_call(job: Job, platform: Platform) -> Call:
+def allocated_call(job: Job, platform: Platform) -> Call:
     """Refuses a case that is invalid or too large before it allocates."""
     declaration, device = REGISTRY.declaration(job.operator), platform.device
     assert declaration is not None
@@ -100,15 +100,18 @@ def _checked_call(job: Job, platform: Platform) -> Call:
                 Code.BAD_CASE,
                 f"it needs {size / 2**30:.1f} GiB, more than {device} has free; make it smaller",
             )
-        call = Call(declaration, job.values(Tensors(device)), Config())
+        return Call(declaration, job.values(Tensors(device)), Config())
     except InfiniOpsError as error:
         raise CaseError(Code.BAD_CASE, str(error)) from None
-    if declaration.substitutes(*call.arguments) is None:
-        raise CaseError(
-            Code.BAD_CASE,
-            "its result cannot be checked; use no dropout, and give each sequence its own blocks",
-        )
-    return call
+
+
+def bound_to(
+    call: Call, function: Callable[..., Any], *leading: Any, **controls: Any
+) -> Callable[[], Any]:
+    given = list(zip(call.declaration.canonical, call.arguments, strict=True))
+    keywords = {parameter.name: value for parameter, value in given if parameter.keyword_only}
+    arguments = [value for parameter, value in given if not parameter.keyword_only]
+    return functools.partial(function, *leading, *arguments, **keywords, **controls)
 
 
 class _Run:
@@ -121,7 +124,13 @@ class _Run:
             except InfiniOpsError as error:
                 raise CaseError(Code.UNAVAILABLE, str(error)) from None
         announce("making the tensors and the reference")
-        self._call = call = _checked_call(job, platform)
+        self._call = call = allocated_call(job, platform)
+        if call.declaration.substitutes(*call.arguments) is None:
+            raise CaseError(
+                Code.BAD_CASE,
+                "its result cannot be checked; use no dropout, and give each sequence its own "
+                "blocks",
+            )
         try:
             self._judge = Judge(call, job.tolerance)
         except (ValueError, IndexError, TypeError, NotImplementedError, OverflowError) as error:
@@ -130,15 +139,9 @@ class _Run:
         self._operator = operator_for(call.declaration)
         self._runs: dict[int, Callable[[], object]] = {}
 
-    def _bound(self, function: Callable[..., Any], **controls: Any) -> Callable[[], Any]:
-        given = list(zip(self._call.declaration.canonical, self._call.arguments, strict=True))
-        keywords = {parameter.name: value for parameter, value in given if parameter.keyword_only}
-        arguments = [value for parameter, value in given if not parameter.keyword_only]
-        return functools.partial(function, *arguments, **keywords, **controls)
-
     def _check(self, entry: SlotResult, **controls: Any) -> None:
         self._announce(f"running slot {entry.index} (`{entry.backend}`)")
-        run = self._runs[entry.index] = self._bound(self._operator, **controls)
+        run = self._runs[entry.index] = bound_to(self._call, self._operator, **controls)
         try:
             entry.message, entry.relative_error = self._judge.check(run)
         except Exception as error:
@@ -193,7 +196,7 @@ class _Run:
             return entry
         self._announce("tuning")
         self._judge.reset()
-        choice = self._bound(functools.partial(explain, self._operator))()
+        choice = bound_to(self._call, explain, self._operator)()
         entry = entries[choice.implementation_index]
         entry.variant = choice.variant
         self._check(entry)
@@ -213,7 +216,7 @@ class _Run:
         for entry, timing in zip(entries, timings, strict=False):
             entry.latency_ms, entry.noise = timing.seconds * 1e3, timing.noise
         details.torch_latency_ms = timings[-1].seconds * 1e3 if eager else None
-        details.ceiling_bytes_per_second = ceilings.bytes_per_second(platform)
+        details.ceiling_bytes_per_second = ceilings.bytes_per_second(platform, details.bytes)
         if self._call.declaration.accuracy.is_product and details.flops:
             dtype = self._call.results[0].dtype
             details.ceiling_flops_per_second = ceilings.flops_per_second(platform, dtype)

@@ -36,6 +36,12 @@ _DTYPES = {
     }.items()
     for name in names
 }
+_BUILT_IN_FIELDS = (
+    *("hidden_size", "intermediate_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads", "vocab_size"),
+)
+_SMALL = "SmolLM2-135M", (576, 1536, 30, 9, 3, 49152)
+_LARGER = "Llama-3.2-1B", (2048, 8192, 16, 32, 8, 128256)
 
 
 @dataclass(frozen=True)
@@ -77,11 +83,27 @@ def _config_path(given: Path) -> Path:
         ) from None
 
 
-def read_model(given: Path) -> Source:
-    """From a config, its folder, or a name on the hub."""
+def read_dtype(name: object, field: str) -> torch.dtype:
+    word = str(name).strip().lower().removeprefix("torch.")
+    if word not in _DTYPES:
+        raise ArgumentValueError(f"`{field}` must be float32, float16 or bfloat16, not {name!r}")
+    return _DTYPES[word]
+
+
+def built_in_model(device: torch.device, dtype: torch.dtype | None) -> Source:
+    """A Llama that is quick to make on that device."""
+    is_cpu = device.type == "cpu"
+    name, sizes = _SMALL if is_cpu else _LARGER
+    config = {"model_type": "llama", **dict(zip(_BUILT_IN_FIELDS, sizes, strict=True))}
+    dtype = dtype or (torch.float32 if is_cpu else torch.bfloat16)
+    return _source(f"{name}'s shape", config, dtype)
+
+
+def read_model(given: Path, dtype: torch.dtype | None = None) -> Source:
+    """From a config, its folder, or a name on the hub. `dtype` replaces its own."""
     path = _config_path(given)
     try:
-        return _source(str(given), json.loads(read_text(path, _MAX_BYTES, _MAX_VALUES)))
+        return _source(str(given), json.loads(read_text(path, _MAX_BYTES, _MAX_VALUES)), dtype)
     except ArgumentValueError as error:
         raise ArgumentValueError(f"cannot read {path}: {error}") from None
     except (json.JSONDecodeError, RecursionError) as error:
@@ -98,20 +120,18 @@ def _is_buildable(config: dict[str, Any]) -> bool:
     return can_build(config)
 
 
-def _source(name: str, whole: Any) -> Source:
+def _source(name: str, whole: Any, dtype: torch.dtype | None) -> Source:
     if not isinstance(whole, dict):
         raise ValueError("expected a JSON object, as in a Hugging Face `config.json`")
     config = dict(whole)
     if isinstance(text := whole.get("text_config"), dict):  # A multimodal model.
         config |= {key: value for key, value in text.items() if value is not None}
-    dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
-    dtype_name = str(dtype).strip().lower().removeprefix("torch.")
-    if dtype_name not in _DTYPES:
-        raise ValueError(f"`torch_dtype` must be float32, float16 or bfloat16, not {dtype!r}")
+    own = config.get("dtype") or config.get("torch_dtype") or "float32"
+    dtype = dtype or read_dtype(own, "torch_dtype")
     field, is_buildable = _why_not_dense(config), _is_buildable(whole)
     # transformers has defaults for what a multimodal config leaves out.
     is_whole = not is_buildable or {"hidden_size", "num_attention_heads"} <= config.keys()
-    dense = _dense(config, _DTYPES[dtype_name]) if is_whole and not field else None
+    dense = _dense(config, dtype) if is_whole and not field else None
     if is_buildable:
         whole = _as_transformers_takes(whole)
     elif field:
@@ -119,7 +139,7 @@ def _source(name: str, whole: Any) -> Source:
             f"`{field}` is {config[field]!r:.60}, so it is no dense decoder like Llama; install "
             "a transformers that has this model, or record a workload"
         )
-    return Source(name, whole, _DTYPES[dtype_name], dense, is_buildable)
+    return Source(name, whole, dtype, dense, is_buildable)
 
 
 def _as_transformers_takes(config: dict[str, Any]) -> dict[str, Any]:

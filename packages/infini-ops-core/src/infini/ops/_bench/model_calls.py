@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -74,9 +75,13 @@ def deployment_calls(source: Source, device: torch.device, max_tokens: int) -> l
     return _calls(source, device, sorted(prompts), caches)
 
 
-def benchmark_calls(source: Source, device: torch.device) -> list[RecordedCall]:
-    """A prompt, and decoding for one sequence and for a batch."""
+def benchmark_calls(
+    source: Source, device: torch.device, tokens: Sequence[int] = ()
+) -> list[RecordedCall]:
+    """Each count of tokens as a prompt, and as a batch that decodes. There are defaults."""
     batch, context = (16, 256) if device.type == "cpu" else (32, 2048)
     length = batch if device.type == "cpu" else context
-    calls = _calls(source, device, [(1, length)], [(1, context), (batch, context)])
+    prompts = [(1, count) for count in tokens or [length]]
+    caches = [(count, context) for count in tokens or [1, batch] if count <= MAX_SEQUENCES]
+    calls = _calls(source, device, prompts, caches)
     return [*{call.label: call for call in calls}.values()]

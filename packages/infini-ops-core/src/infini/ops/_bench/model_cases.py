@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -112,12 +112,14 @@ def _vocabulary_cases(model: Model, tokens: int) -> Iterator[Case]:
         yield Case("top_k_top_p_sampling_from_logits", model.dtype, (logits,), options)
 
 
-def model_cases(model: Model, device: torch.device) -> list[Case]:
-    """Decoding one token, then longer inputs."""
+def model_cases(model: Model, device: torch.device, given: Sequence[int] = ()) -> list[Case]:
+    """For the `given` counts of tokens, or else for one and then for longer inputs."""
     counts, context = ((1, 16), 256) if device.type == "cpu" else ((1, 32, 2048), 2048)
     layout = kv_cache_layout(device)
-    layers = (case for tokens in counts for case in layer_cases(model, tokens, context, layout))
-    return [*_vocabulary_cases(model, 1), *layers]
+    cases = [case for tokens in given or [1] for case in _vocabulary_cases(model, tokens)]
+    for tokens in given or counts:
+        cases += layer_cases(model, tokens, context, layout)
+    return cases
 
 
 def deployment_cases(model: Model, max_tokens: int, layout: KVCacheLayout) -> Iterator[Case]:

@@ -72,6 +72,12 @@ class Result:
     def of(cls, job: Job) -> Result:
         return cls(job.label, job.document, job.source, tuple(job.metrics))
 
+    @property
+    def model(self) -> str:
+        """The one that the case is from, if any."""
+        config = self.case.get("config")
+        return str(config.get("model") or "") if isinstance(config, Mapping) else ""
+
     def fail(self, code: Code, message: str) -> Result:
         self.code, self.time = code, _now()
         self.message = f"{self.source or self.label}: {message}"

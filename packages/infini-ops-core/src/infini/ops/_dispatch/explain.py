@@ -10,9 +10,17 @@ from infini.ops._config import TORCH_SLOT
 from infini.ops._dispatch.selection import prepare, select
 from infini.ops._interrupts import interruptible
 from infini.ops._registry.registry import REGISTRY
+from infini.ops._text import printable
 from infini.ops.tuning._entry import Entry, Outcome
 from infini.ops.tuning._manager import resolve
 from infini.ops.tuning._queries import describe_call
+
+_SOURCES = {
+    "pinned": "it is pinned",
+    "stored": "it is the stored choice",
+    "tuned": "it was tuned just now",
+    "default": "it is the default, and nothing was measured",
+}
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,28 @@ class Explanation:
     declined: dict[int, str]
     note: str  # Why the chosen implementation is slower to call than it could be, if it is.
     device_timings: dict[int, float] = field(default_factory=dict)  # As in a graph's replay.
+    _backends: dict[int, str] = field(default_factory=dict, repr=False, compare=False)
+
+    def __str__(self) -> str:
+        chosen = " ".join(filter(None, (self.backend, self.variant)))
+        lines = [f"Slot {self.implementation_index} ({chosen}) serves: {_SOURCES[self.source]}."]
+        indices = [*sorted(self.timings, key=self.timings.__getitem__), *self.declined]
+        names = {index: f"{index:>3} {self._backends.get(index, '')}" for index in indices}
+        width = max(map(len, names.values()), default=0)
+        lines += [f"{name:{width}}  {self._fate(index)}" for index, name in names.items()]
+        lines += [f"Note: {self.note}"] * bool(self.note)
+        return "\n".join(map(printable, lines))
+
+    def _fate(self, index: int) -> str:
+        if index in self.declined:
+            return f"declines: {self.declined[index]}"
+        seconds, torchs = self.timings[index], self.timings.get(TORCH_SLOT)
+        text = f"{seconds * 1e6:9,.1f} µs"
+        if torchs and seconds:
+            text += f"  {torchs / seconds:6.2f} x slot {TORCH_SLOT}"
+        if index in self.device_timings:
+            text += f"  {self.device_timings[index] * 1e6:9,.1f} µs in a graph"
+        return text
 
 
 @interruptible
@@ -73,4 +103,5 @@ def explain(operator: Any, /, *args: Any, **kwargs: Any) -> Explanation:
         dict(sorted(declined.items())),
         getattr(chosen.runner, "note", ""),
         by_slot(entry.in_graph),
+        {index: slot.backend.name for index, slot in platform.slots[call.operator].items()},
     )

@@ -89,7 +89,10 @@ def keywords_of(draft: Draft) -> dict[str, Any]:
         if draft.attributes.get(name) and draft.attributes[name].number() == _NEUTRAL[name]:
             del draft.attributes[name]
     usual = _matrix if draft.declaration.as_product else _transformer
-    _FAMILIES.get(draft.declaration.name, usual)(draft)
+    if draft.is_from_file or draft.declaration.name == "cat":
+        _FAMILIES.get(draft.declaration.name, usual)(draft)
+    else:
+        _transformer(draft)
     draft.place_outputs()
     draft.place_attributes()
     return draft.finish()

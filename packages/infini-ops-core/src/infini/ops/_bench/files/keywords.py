@@ -64,6 +64,7 @@ class Draft:
     outputs: list[TensorSpec]
     attributes: dict[str, Field]  # By `plain` name; those not yet taken.
     keywords: dict[str, Any] = field(default_factory=dict)
+    is_from_file: bool = True  # Otherwise its arguments mean what they do in Python.
     dtype: torch.dtype = field(init=False)  # Of inputs that name none.
 
     def __post_init__(self) -> None:
@@ -127,7 +128,8 @@ class Draft:
             if p.is_required and p.name not in self.keywords:
                 if not p.nullable:
                     where = "inputs" if p.kind in _TENSOR_KINDS else "attributes"
-                    raise ArgumentValueError(f"`config.{where}` lacks `{p.name}`, of `{usage}`")
+                    giver = f"`config.{where}`" if self.is_from_file else "the call"
+                    raise ArgumentValueError(f"{giver} lacks `{p.name}`, of `{usage}`")
                 self.keywords[p.name] = None
         return self.keywords
 
@@ -167,7 +169,8 @@ def _index_dtypes(declaration: Declaration) -> dict[str, torch.dtype]:
 
 def build_values(operator: str, keywords: Mapping[str, Any], tensors: Tensors) -> list[Any]:
     """Every parameter's, with valid indices and lengths."""
-    (declaration,) = (d for d in REGISTRY.declarations([operator]) if d.name == operator)
+    declaration = REGISTRY.declaration(operator)
+    assert declaration is not None
     outputs = {p.name for p in declaration.parameters if p.is_output}
 
     def build(value: Any) -> Any:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +30,7 @@ _MAX_DISTINCT_LINES = 100_000
 _MAX_LINE_VALUES = 200_000
 _MAX_THREADS = 1024
 _MAX_ELEMENTS = 1 << 40
+_PRECISIONS = {"": "highest", "tf32": "high", "bf16": "medium"}
 _NUMBER_TYPES = {kind.__name__: kind for kind in (bool, int, float, complex)}
 
 
@@ -73,6 +76,19 @@ class RecordedCall:
             return value.allocate(device) if isinstance(value, TensorLayout) else value
 
         return {name: build(value) for name, value in self.arguments.items()}
+
+    @contextlib.contextmanager
+    def switches(self) -> Iterator[None]:
+        """Sets those that the call's signature holds."""
+        threads, precision = torch.get_num_threads(), torch.get_float32_matmul_precision()
+        try:
+            if self.device_type == "cpu":
+                torch.set_num_threads(self.threads)
+            torch.set_float32_matmul_precision(_PRECISIONS[self.rounding])
+            yield
+        finally:
+            torch.set_num_threads(threads)
+            torch.set_float32_matmul_precision(precision)
 
 
 def _dtype(name: object) -> torch.dtype:

@@ -52,7 +52,9 @@ def _table(rows: Sequence[Row]) -> str:
     return f'<div class="scrolls"><table>{"".join(lines)}</table></div>{_tag("p", LEGEND)}'
 
 
-def render_page(results: Sequence[Result], regressions: Sequence[str]) -> str:
+def render_page(
+    results: Sequence[Result], regressions: Sequence[str], gains: Sequence[str] = ()
+) -> str:
     rows = list(rows_of(results))
     colours = plots.colours_of(rows)
     key = " &emsp; ".join(
@@ -64,6 +66,7 @@ def render_page(results: Sequence[Result], regressions: Sequence[str]) -> str:
             "p",
             f"{passed} of {len(results)} cases succeeded. {title_of(results)} {results[0].time}",
         ),
+        _section("A whole model", gains),
         _section("Failures", (result.message for result in results if result.message)),
         _section("Regressions", regressions),
         f"<h2>Speed-up over torch</h2><p>{key}</p>{plots.speed_up_plot(rows, colours)}",

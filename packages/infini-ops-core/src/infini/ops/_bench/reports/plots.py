@@ -59,7 +59,7 @@ def _svg(name: str, height: float, parts: Iterable[str]) -> str:
 
 
 def speed_up_plot(rows: Sequence[Row], colours: dict[str, str]) -> str:
-    bars = [(row, 1 / row.over_torch) for row in rows if row.over_torch]
+    bars = [(row, row.speed_up) for row in rows if row.speed_up]
     if not bars:
         return "<p>No case was timed beside torch.</p>"
     x = _LogAxis([1, *(gain for _, gain in bars)], _LABEL_WIDTH + 50, _WIDTH - 50, 2)
@@ -109,7 +109,8 @@ def roofline_plot(rows: Sequence[Row], colours: dict[str, str]) -> str:
         ]
     start = y(x.least * bandwidth)
     parts.append(_line(left, start, x(peak / bandwidth), y(peak), "roof"))
-    parts.append(_text(left + 6, top + 16, f"Slope: a copy, {bandwidth * 1e3:,.0f} GB/s", "start"))
+    slope = f"Slope: the fastest copy, {bandwidth * 1e3:,.0f} GB/s"
+    parts.append(_text(left + 6, top + 16, slope, "start"))
     for rate in rates:
         parts.append(_line(x(rate / bandwidth), y(rate), right, y(rate), "roof"))
         parts.append(_text(right - 4, y(rate) - 8, f"a product, {rate:g} TFLOPS", "end"))

@@ -11,9 +11,9 @@ from infini.ops._text import printable
 
 HEADINGS = ("Case", "Slot", "Accuracy", "Latency", "Torch", "x torch", "Ceiling")
 LEGEND = (
-    "* serves the call. Accuracy is the relative error against the reference. Under 1.00 x torch "
-    "is faster than torch. Ceiling is the share of the measured copy bandwidth or product rate; "
-    "data that fits in a cache can pass 100%."
+    "* serves the call. Accuracy is the relative error against the reference. x torch is the "
+    "speed-up: over 1.00 is faster than torch. Ceiling is the share of a product's rate, or of a "
+    "copy's in the cache or memory that holds the data."
 )
 _STATUS = {Code.BAD_CASE: "BAD CASE", Code.FAILED: "FAIL", Code.UNAVAILABLE: "UNAVAILABLE"}
 
@@ -40,9 +40,9 @@ class Row(NamedTuple):
         return (self.slot.accuracy or "declines") if self.slot else _STATUS[self.result.code]
 
     @property
-    def over_torch(self) -> float | None:
+    def speed_up(self) -> float | None:
         torch_ms = self.result.details.torch_latency_ms
-        return self.latency_ms / torch_ms if self.latency_ms and torch_ms else None
+        return torch_ms / self.latency_ms if self.latency_ms and torch_ms else None
 
     @property
     def share(self) -> tuple[float, str] | None:
@@ -58,7 +58,7 @@ class Row(NamedTuple):
             self.status if error is None else f"{self.status} {error:.0e}",
             duration(self.latency_ms / 1e3) if self.latency_ms else "",
             duration(torch_ms / 1e3) if torch_ms and self.is_first else "",
-            f"{self.over_torch:.2f}" if self.over_torch else "",
+            f"{self.speed_up:.2f}" if self.speed_up else "",
             f"{share[0]:.0%} {share[1]}" if share else "",
         ]
 
@@ -77,4 +77,6 @@ def title_of(results: Sequence[Result]) -> str:
         for result in results
         if result.details.device
     )
-    return printable(", ".join(dict.fromkeys(devices)))
+    models = filter(None, (result.model for result in results))
+    parts = (", ".join(dict.fromkeys(names)) for names in (models, devices))
+    return printable(" on ".join(filter(None, parts)))

@@ -37,12 +37,14 @@ def _columns(row: Row) -> dict[str, Any]:
         "latency_ms": latency,
         "noise": slot and slot.noise,
         "torch_latency_ms": result.details.torch_latency_ms,
-        "over_torch": row.over_torch,
+        "over_torch": row.speed_up and 1 / row.speed_up,
         "tflops": latency and result.details.flops / latency / 1e9,
         "gb_per_s": latency and result.details.bytes / latency / 1e6,
         "ceiling_share": share,
         "ceiling": ceiling,
         "message": slot.message if slot else result.message,
+        "speed_up": row.speed_up,
+        "model": result.model,
     }
 
 
