@@ -152,6 +152,7 @@ def test_vmap(add):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has removed it")
 def test_jit_trace_records_the_call(add):
     def function(a, b):
         return add(add(a, b), b, torch.empty_like(a)) * 2

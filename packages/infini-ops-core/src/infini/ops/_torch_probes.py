@@ -55,7 +55,7 @@ def _without_any_autocast() -> Iterator[None]:
 
 interception_probes = (
     private("_len_torch_dispatch_stack", lambda: True),
-    private("_is_tracing", torch.jit.is_tracing),
+    private("_is_tracing", getattr(torch.jit, "is_tracing", bool)),
     private("_are_functorch_transforms_active", lambda: True),
 )
 forward_ad_globals = vars(torch.autograd.forward_ad)
