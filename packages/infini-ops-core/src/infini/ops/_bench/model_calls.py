@@ -22,6 +22,8 @@ Sizes = list[tuple[int, int]]
 
 
 def _layout(value: Any, device: torch.device) -> Any:
+    if isinstance(value, list | tuple) and any(map(torch.is_tensor, value)):
+        return [_layout(item, device) for item in value]
     if not isinstance(value, torch.Tensor):
         return value
     offset, on_host = misalignment(value) // value.element_size(), value.device != device
