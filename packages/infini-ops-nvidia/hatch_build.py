@@ -25,10 +25,19 @@ FLAGS = [
     "-Xcompiler=-fPIC,-fvisibility=hidden,-Wall",
     "-Xfatbin=-compress-all",
 ]
+# Only our device pass includes cooperative groups. In CUDA 12 that brings libcu++'s variables,
+# which the host pass then cannot find.
+CUDA12_FLAGS = ["-D_CG_LIMIT_INCLUDED_DEPENDENCIES", "-Wno-deprecated-gpu-targets"]
 # Where no GPU is found. Later ones then compile the PTX.
 DEFAULT_ARCHS = [80, 90]
 # For `*_hopper.cu`, whose instructions exist on no other GPU.
 HOPPER_TARGETS = ["-gencode=arch=compute_90a,code=sm_90a"]
+
+
+def major_version(nvcc: str) -> int:
+    banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=False)
+    release = re.search(r"release (\d+)\.", banner.stdout)
+    return int(release[1]) if release else 0
 
 
 def system_nvcc() -> tuple[str, int] | None:
@@ -37,11 +46,7 @@ def system_nvcc() -> tuple[str, int] | None:
         nvcc = shutil.which("nvcc", path=f"{home}/bin")
     else:
         nvcc = shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
-    if nvcc is None:
-        return None
-    banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=False)
-    release = re.search(r"release (\d+)\.", banner.stdout)
-    return (nvcc, int(release[1])) if release and int(release[1]) >= OLDEST_CUDA else None
+    return (nvcc, major) if nvcc and (major := major_version(nvcc)) >= OLDEST_CUDA else None
 
 
 def has_cublas_headers(nvcc: str) -> bool:
@@ -93,16 +98,17 @@ def toolchain_of(nvcc: str, link: list[str], with_ptx: bool) -> library_hook.Too
     listed = subprocess.check_output([nvcc, "--list-gpu-code"], text=True)
     archs = architectures([int(arch) for arch in re.findall(r"sm_(\d+)", listed)])
     codes = targets(archs, with_ptx)
+    common = [*FLAGS, *(CUDA12_FLAGS if major_version(nvcc) == 12 else [])]
     includes = [] if has_cublas_headers(nvcc) else [from_packages("include/cublasLt.h").parent]
 
     def flags_for(source: Path) -> list[str]:
-        flags = [*FLAGS, *(HOPPER_TARGETS if source.stem.endswith("_hopper") else codes)]
+        flags = [*common, *(HOPPER_TARGETS if source.stem.endswith("_hopper") else codes)]
         if source.name == "library.cc":
             ptx = ["ptx"] if with_ptx and archs[-1] >= 90 else []
             flags.append(f"-DINFINI_OPS_CODE={'_'.join([*map(str, archs), *ptx])}")
         return flags
 
-    link = [*FLAGS, *codes, "-cudart=static", "-Xlinker=--exclude-libs,ALL,--strip-all", *link]
+    link = [*common, *codes, "-cudart=static", "-Xlinker=--exclude-libs,ALL,--strip-all", *link]
     return library_hook.Toolchain([nvcc, "--threads=2"], flags_for, link, includes)
 
 
