@@ -15,6 +15,7 @@ from infini.ops._torch_probes import cpu_precision, tf32_setting
 _SIDES = (256, 512, 1024, 2048, 4096)
 _LONG_SECONDS = 0.01
 _HALVINGS = 16
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 def _best_seconds(platform: Platform, function: Callable[[], object]) -> float:
@@ -44,12 +45,15 @@ def bytes_per_second(platform: Platform, moved: int) -> float | None:
 
 
 def flops_per_second(platform: Platform, dtype: torch.dtype) -> float | None:
-    """The best over square products, which grow until one takes long."""
-    return _product_rate(platform, dtype, torch.get_num_threads(), tf32_setting(), cpu_precision())
+    """Or fp32's, if that is higher: a device without the dtype's instructions can widen it."""
+    switches = torch.get_num_threads(), tf32_setting(), cpu_precision()
+    dtypes = {dtype, torch.float32} if dtype in _HALVES else {dtype}
+    return max(filter(None, (_product_rate(platform, d, *switches) for d in dtypes)), default=None)
 
 
 @functools.cache
 def _product_rate(platform: Platform, dtype: torch.dtype, *switches: object) -> float | None:
+    """The best over square products, which grow until one takes long."""
     rates = []
     for side in _SIDES if dtype.is_floating_point else ():
         try:
