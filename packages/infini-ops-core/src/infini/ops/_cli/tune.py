@@ -37,7 +37,10 @@ def _print_winners(done: Iterable[Tuned]) -> None:
             torchs = next((o.seconds for o in entry.ranking if o.backend == "torch"), None)
             gain = torchs / best.seconds if torchs and best.seconds else None
             wins[key.operator, f"{best.backend} {best.implementation}"].append(gain)
-    caption = "Speed-up is the median over slot 8, which is PyTorch."
+    caption = (
+        "Speed-up is the median over slot 8, the operator as written in PyTorch. In small calls "
+        "that is mostly Python; `bench` compares with torch's own call."
+    )
     table = Table("Operator", "Winner", box=box.SIMPLE_HEAD, caption=caption)
     for heading in ("Signatures", "Speed-up", "Range"):
         table.add_column(heading, justify="right")
