@@ -77,6 +77,32 @@ def test_calls_are_still_right(names):
     run_python(PROGRAM, *names)
 
 
+@pytest.mark.exhaustive
+def test_without_torchs_modes_a_compiled_call_still_writes_its_view():
+    code = """
+    import torch, torch.utils._device as device, torch._subclasses.functional_tensor as functional
+    kept = device.DeviceContext, functional.FunctionalTensorMode
+    del device.DeviceContext, functional.FunctionalTensorMode
+    import infini.ops as ops
+    device.DeviceContext, functional.FunctionalTensorMode = kept
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    @torch.compile(backend=backend)
+    def double_the_end(x):
+        ops.add(x[2:], x[2:], out=x[2:])
+        return ops.add(x, 1)
+
+    assert double_the_end(torch.arange(4.0)).tolist() == [1, 2, 5, 7]
+    assert torch.compile(lambda x: ops.add(x, 1), backend=backend)(torch.ones(1)).item() == 2
+    assert "infini.add" in "".join(graphs) and "infini.add.out" not in "".join(graphs), graphs
+    """
+    run_python(code)
+
+
 def test_a_python_that_is_told_to_do_without_the_gil_is_refused():
     code = """
     import sys, types, torch

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-__all__ = ["DeviceContext", "Parameter", "Tensor"]
+__all__ = ["DeviceContext", "FunctionalTensorMode", "Parameter", "Tensor"]
 
 if getattr(sys.flags, "gil", None) == 0:
     raise ImportError("infini-ops needs the GIL; start Python without `PYTHON_GIL=0` or `-X gil=0`")
@@ -26,6 +26,10 @@ try:
     from torch.utils._device import DeviceContext
 except ImportError:
     DeviceContext = None  # type: ignore[assignment,misc]
+try:
+    from torch._subclasses.functional_tensor import FunctionalTensorMode
+except ImportError:
+    FunctionalTensorMode = None  # type: ignore[assignment,misc]
 
 _C: Any = torch._C
 

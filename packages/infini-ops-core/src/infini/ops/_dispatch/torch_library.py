@@ -28,6 +28,7 @@ _LIBRARY = torch.library.Library("infini", "DEF")  # type: ignore[no-untyped-cal
 written_views.define(_LIBRARY)
 # From torch 2.5, as is the functionalization that gets views wrong.
 _HAS_DISPATCH_RULES = hasattr(torch.library, "register_torch_dispatch")
+_CANNOT_COMPILE_WRITES = _HAS_DISPATCH_RULES and _torch_probes.FunctionalTensorMode is None
 _CONTROLS = "*, bool auto_select=True, int? implementation_index=None, bool strict=False"
 _TYPES = {
     Kind.TENSOR: "Tensor",
@@ -82,6 +83,10 @@ def call_through_torch(
         raise ArgumentValueError(
             f"`{name}`: `stream` and `extension` cannot be traced; leave them out here"
         )
+    is_unsafe = _CANNOT_COMPILE_WRITES and _torch_probes.is_compiling()
+    if is_unsafe and any(values[position] is not None for position in declaration.written(values)):
+        # Dynamo then runs the caller uncompiled.
+        raise UnsupportedError(f"`{name}`: with this torch, a call that writes cannot be compiled")
     outputs = [values[position] for position in declaration.outputs(values)]
     given = [v for i, v in enumerate(values) if declaration.parameters[i].kind is Kind.OUTPUT]
     takes_outputs = len(outputs) > 0 and all(tensor is not None for tensor in outputs)
@@ -179,11 +184,10 @@ class _Overload:
         library: Any = _LIBRARY
         schema = f"{name}({', '.join(arguments)}, {_CONTROLS}) -> ({returns})"
         # Before the schema, which torch would otherwise search for script objects.
-        if "!" in "".join(arguments) and _HAS_DISPATCH_RULES:
-            from torch._subclasses.functional_tensor import FunctionalTensorMode
-
+        mode = _torch_probes.FunctionalTensorMode
+        if "!" in "".join(arguments) and _HAS_DISPATCH_RULES and mode is not None:
             torch.library.register_torch_dispatch(
-                f"infini::{name}", FunctionalTensorMode, self._functionalize, lib=library
+                f"infini::{name}", mode, self._functionalize, lib=library
             )
         if self._is_ours and hasattr(torch.library, "_defs"):
             # As `define` and `impl` do, less their searches, which are a sixth of our import.
