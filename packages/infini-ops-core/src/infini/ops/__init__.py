@@ -77,6 +77,8 @@ def __getattr__(name: str) -> object:
     """The rest of PyTorch and of the C++ InfiniOps. In `__all__`, `sum` would hide the builtin."""
     if "::" in name and (declaration := _REGISTRY.declaration(name)):
         return _dispatch.operator_for(declaration)
+    if name == "__version__":
+        return _importlib.import_module("importlib.metadata").version("infini-ops-core")
     if name in _LATER:
         _importlib.import_module(f"{__name__}.tuning")  # Before its modules, as in a first call.
         module = _importlib.import_module(f"{__name__}.{_LATER[name]}")
