@@ -3,7 +3,9 @@
 import pytest
 import torch
 from ascend_stand_in import fused_operators
-from vendor_cases import assert_as_on_the_cpu, outcome
+from vendor_cases import assert_as_on_the_cpu, outcome, placed
+
+import infini.ops as ops
 
 ROUTER, GROUPED = "npu_moe_gating_top_k", "npu_grouped_matmul"
 INFER = "npu_fused_infer_attention_score"
@@ -36,6 +38,14 @@ def test_the_vendors_operators_run_and_agree_with_the_cpu(case):
     for name, arguments, keywords in calls:  # torch_npu's own checks pass, until it asks for CANN.
         with pytest.raises(RuntimeError, match=r"not in libopapi|upgrade CANN|(?i:CANN) version"):
             fused_operators.real_kernels[name].call_boxed(keys, *arguments, **keywords)
+
+
+def test_the_tuner_times_the_vendors_latent_attention():
+    """It would time slot 8 twice if its values were no view of its keys."""
+    operator, given = placed("latent_decode", "npu")
+    with fused_operators.calls() as calls:
+        assert set(ops.explain(operator, **given).timings) == {1, 8}
+    assert len(calls) > 1
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,16 @@ def copies_values(call: Call, parameter: Parameter, tensor: torch.Tensor) -> boo
     return kind_of_values(call.declaration, parameter, tensor.dtype) is Values.GIVEN
 
 
+def _is_latent(call: Call, position: int) -> bool:
+    """Whether that cache is only read, and is the first part of each row of the one before."""
+    keys, values = call.arguments[position - 1], call.arguments[position]
+    if not (torch.is_tensor(keys) and torch.is_tensor(values)):
+        return False
+    is_view = (keys.data_ptr(), keys.stride()) == (values.data_ptr(), values.stride())
+    is_narrower = keys.shape[:-1] == values.shape[:-1] and values.shape[-1] < keys.shape[-1]
+    return is_view and is_narrower and not call._writes(call.declaration.canonical[position])
+
+
 class _Input(NamedTuple):
     buffer: torch.Tensor
     block: torch.Tensor  # Repeated, it fills the buffer.
@@ -106,6 +116,8 @@ class Operands:
         for parameter, value in zip(declaration.canonical, call.arguments, strict=True):
             if parameter.kind is Kind.TENSORS and value is not None:
                 value = tuple(self._stand_in(tensor, parameter) for tensor in value)
+            elif parameter.is_paged and _is_latent(call, len(self._values)):
+                value = self._values[-1][..., : value.shape[-1]]
             elif isinstance(value, torch.Tensor):
                 value = self._stand_in(value, parameter)
             self._values.append(value)
