@@ -35,7 +35,9 @@ def outcome(function, keywords):
 
 def with_outputs(name, keywords):
     made, _ = outcome(getattr(ops, name), keywords)
-    names = [p.name for p in DECLARATIONS[name].parameters if p.is_output]
+    declaration = DECLARATIONS[name]
+    values = [keywords.get(p.name, p.default) for p in declaration.parameters]
+    names = [declaration.parameters[position].name for position in declaration.outputs(values)]
     made = made if isinstance(made, tuple) else (made,)
     return keywords | {key: torch.zeros_like(t) for key, t in zip(names, made, strict=False)}
 
@@ -83,7 +85,11 @@ def test_opcheck(name, monkeypatch):
     packet = getattr(torch.ops.infini, name)
     assert set(seen.calls) == {getattr(packet, overload) for overload in packet.overloads()}
     for overload, (args, kwargs) in seen.calls.items():
-        if overload._schema.returns and (declaration.gradients or declaration.recorded):
+        given = {a.name for a, v in zip(overload._schema.arguments, args) if v is not None}  # noqa: B905
+        is_differentiable = given.isdisjoint(declaration.gradient_excludes) and (
+            declaration.gradients or declaration.recorded
+        )
+        if overload._schema.returns and is_differentiable:
             args = tree_map_only(
                 torch.Tensor, lambda t: t.requires_grad_(t.is_floating_point()), args
             )
