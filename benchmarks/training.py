@@ -59,7 +59,10 @@ def attention() -> Row:
 
     sides = functools.partial(ops.flash_attn_with_kvcache, causal=True), theirs
     heads = (randn(4, 2048, count, 128) for count in (16, 8, 8))
-    return compared("causal attention, 4 x 2048, heads 16/8", (), sides, *heads, samples=7)
+    # A shape gets cuDNN's kernel only after a few hundred calls, which these medians are past.
+    return compared(
+        "causal attention, 4 x 2048, heads 16/8", (), sides, *heads, calls=100, samples=9
+    )
 
 
 def experts(tokens: int = 4096, count: int = 128, k: int = 8, hidden: int = 2048) -> Row:

@@ -14,7 +14,7 @@ import infini_ops_metax
 from infini.ops._backends import BUILT_IN
 from infini.ops._registry.operators import DECLARATIONS
 from infini.ops.plugin import Implementation, Library, get_include
-from infini_ops_nvidia import _attention
+from infini_ops_nvidia import _attention, _attention_backward
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs/slots.md"
@@ -60,9 +60,10 @@ def columns() -> dict[str, Slots]:
     fused = importlib.import_module("infini_ops_cambricon._fused").IMPLEMENTATIONS
     portable = in_sources(Path(get_include(), "infini_ops/gpu"))
     metax = (listed(part.IMPLEMENTATIONS) for part in infini_ops_metax._SLOT_1.values())
+    torchs = *_attention.IMPLEMENTATIONS, *_attention_backward.IMPLEMENTATIONS
     return {
         "CPU": core.pop("cpu"),
-        "NVIDIA": built("infini_ops_nvidia") | listed(_attention.IMPLEMENTATIONS),
+        "NVIDIA": built("infini_ops_nvidia") | listed(torchs),
         "Ascend": built("infini_ops_ascend") | listed(infini_ops_ascend._SLOT_1),
         "Cambricon": in_sources(ROOT / "packages/infini-ops-cambricon/csrc") | listed(fused),
         "MetaX": portable.union(*metax),

@@ -110,7 +110,7 @@ class Operands:
         self._call = call
         self._inputs: list[_Input] = []
         self._generator = torch.Generator().manual_seed(0)
-        self._values = []
+        self._values: list[Any] = []
         self._valid: list[tuple[torch.Tensor, torch.Tensor]] = []
         declaration = call.declaration
         for parameter, value in zip(declaration.canonical, call.arguments, strict=True):

@@ -208,7 +208,7 @@ def _layer_gradients(
 ) -> list[Any]:
     rank, tensors = len(_normalized_shape(input, weight, bias, given)), (input, weight, bias)
     flat: Any = [t if t is None or rank == 1 else t.flatten(-rank) for t in (grad, *tensors)]
-    found: Any = ops.layer_norm_backward(*flat, eps)  # type: ignore[call-overload]
+    found: Any = ops.layer_norm_backward(flat[0], flat[1], flat[2], flat[3], eps)
     rest = iter(found if isinstance(found, tuple) else (found,))
     return [None if tensor is None else next(rest).view(tensor.shape) for tensor in tensors]
 

@@ -85,7 +85,7 @@ class Recipe:
         positions, flag = declaration.positions, declaration.gradient_flag
         self.count, self.flag = len(declaration.canonical), flag and positions[flag]
         self.outputs = declaration.outputs(self.flagged(values) if flag else values)
-        # For each tensor: its gradient, whether it is complex, and its place in the formula's result.
+        # Each tensor's gradient, whether it is complex, and its place in the formula's result.
         self.inputs: list[tuple[Gradient | None, bool, int | None]] = []
         given, read = list[int](), set[int]()
         for parameter, tensor in declaration.tensors(values):
@@ -207,7 +207,7 @@ def _filled(values: Sequence[Any], tensors: Iterator[Tensor]) -> list[Any]:
 
 # `Function.apply` would hand a call to `vmap` again, which has already split the batch.
 _apply, _apply_rerun = (
-    super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
+    super(torch.autograd.Function, function).apply  # type: ignore[misc]
     for function in (InfiniOps, InfiniOpsRerun)
 )
 

@@ -133,7 +133,8 @@ class Operator(_native.Operator):
             if any(parameter.is_output for parameter, _ in declaration.tensors(values)):
                 return None
             needs_gradient(declaration, values, allocates=True)
-            if (recipe := Recipe(declaration, values)).follows_from_tensors:
+            recipe = Recipe(declaration, values)
+            if recipe.follows_from_tensors:
                 self._recipes[form] = recipe
         if pin is not None:
             config = self._resolve_config(config, pin)

@@ -59,7 +59,7 @@ def gated_linear(kind: str, up: Tensor, gate: Tensor, weight: Any = None, bias: 
     """`kind` is `"silu"` or GELU's `approximate`. With no `weight`, only the gating."""
     if weight is not None:
         up, gate, weight, bias = lowered(up, gate, weight, bias)
-    return _GatedLinear.apply(kind, up, gate, weight, bias)  # type: ignore[no-untyped-call]
+    return _GatedLinear.apply(kind, up, gate, weight, bias)
 
 
 class ResultDtypes(dict[object, torch.dtype]):

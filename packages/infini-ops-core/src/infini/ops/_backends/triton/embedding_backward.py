@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -87,7 +87,7 @@ def _launch(call: Call, **tile: int) -> Launches:
     grad, input, count = call.arguments[:3]
     tokens, width = input.numel(), grad.shape[-1]
     sizes, (grad_strides, (_, *input_strides)) = planning.located(grad, input[..., None])
-    shared = {name: name for name in ("input", "leaders", "sums")} | tile
+    shared: dict[str, Any] = {name: name for name in ("input", "leaders", "sums")} | tile
     shared |= {"tokens": tokens, "count": count, "padding": call["padding_idx"], "sizes": sizes}
     shared |= {"width": planning.multiple(width, planning.lanes(grad))}
     shared["input_strides"] = tuple(input_strides)

@@ -82,7 +82,8 @@ def _softmax_samples(make: Make) -> Iterator[dict[str, Any]]:
         ((2, 5, 64), {"causal": True}),
         ((3, 577), {"scale": 0.7}),
     ):
-        yield {"grad": make(*shape), "result": make(*shape).softmax(rest.get("dim", -1))} | rest
+        result = make(*shape).softmax(int(rest.get("dim", -1)))
+        yield {"grad": make(*shape), "result": result} | rest
 
 
 def _valid_result(generator: torch.Generator, grad: Tensor, result: Tensor, *rest: Any) -> Any:

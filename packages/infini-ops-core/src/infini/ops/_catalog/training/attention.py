@@ -110,7 +110,7 @@ def _gradients(rounds: bool, *values: Any) -> tuple[Tensor, ...]:
 
     def in_groups(tensor: Tensor) -> Tensor:
         """`[B, heads, ...]` as `[B, kv_heads, heads of each, ...]`."""
-        return tensor.unflatten(1, (kv_heads, heads // kv_heads))
+        return torch.unflatten(tensor, 1, (kv_heads, heads // kv_heads))
 
     for rows, token, ahead, scores, k, v, used in ragged.blocks(
         a, q[:-1], q_starts, q_lengths, pages, *rest

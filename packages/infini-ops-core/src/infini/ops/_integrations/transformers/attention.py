@@ -150,12 +150,13 @@ def _trained(
     q, k, v = lowered(*computed(heads))
     if scoring["softcap"] or not (_trains_in_kernels(q, v) and _are_uniform(q, k, mask)):
         return None
-    if mask is not None:
-        return None if mask.requires_grad else _prefill(module, q, k, v, mask, window, **scoring)  # type: ignore[no-any-return]
-    if is_causal and q.shape[2] != k.shape[2]:
-        return None
-    tensors: Any = (tensor.transpose(1, 2) for tensor in (q, k, v))
-    return ops.flash_attn_with_kvcache(*tensors, causal=is_causal, **scoring)  # type: ignore[no-any-return]
+    result: Tensor | None = None
+    if mask is not None and not mask.requires_grad:
+        result = _prefill(module, q, k, v, mask, window, **scoring)
+    elif mask is None and (q.shape[2] == k.shape[2] or not is_causal):
+        q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+        result = ops.flash_attn_with_kvcache(q, k, v, causal=is_causal, **scoring)
+    return result
 
 
 def _attend(

@@ -71,7 +71,7 @@ class Experts(Layer):
             w1, w2 = w1.mT, w2.mT
         activation, *form = self.form
         factors = input, w1, w2, weights.float(), ids
-        return ops.fused_experts(*factors, activation, None, *biases, *form)  # type: ignore[arg-type]
+        return ops.fused_experts(*factors, activation, None, *biases, *form)
 
     def compute(self, module: Any, input: Tensor, ids: Tensor, weights: Tensor) -> Tensor | None:
         return self._mix(module, ids, weights, input, *self._tensors(module))
