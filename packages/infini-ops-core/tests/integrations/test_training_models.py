@@ -82,7 +82,8 @@ def test_each_part_is_ours(device, mask, family):
 )
 def test_any_model_keeps_its_gradients(model_type):
     def trial(model):
-        assert step(model.train(), MASK)[1].isfinite().all()
+        """Its own steps must repeat, which those that seed their own dropout do not."""
+        assert_close(*(step(copy.deepcopy(model.train()), MASK) for _ in range(2)))
 
     if (built := build(model_type, transformers.AutoModelForCausalLM, trial)) is None:
         pytest.skip("transformers cannot build and train it small")
