@@ -71,7 +71,7 @@ def test_with_a_gpu_it_lists_its_slots():
     counts = {index: len(names) for index, names in status["slots"].items()}
     assert (status["available"], counts) == (
         True,
-        {"0": len(nvidia_versions()) - 1, "1": 6, "2": 2, "3": 1},
+        {"0": len(nvidia_versions()) - 1, "1": 6, "2": 3, "3": 2},
     )
 
 
@@ -136,14 +136,15 @@ def resized_calls(name, device):
         for old, new in itertools.product({size for shape in shapes for size in shape}, (0, 1)):
 
             def resize(tensor, old=old, new=new):
-                return tensor.new_zeros([new if size == old else size for size in tensor.shape])
+                shape = [new if size == old else size for size in tensor.shape]
+                return tensor.new_zeros(shape, device=device)
 
             with contextlib.suppress(ops.InfiniOpsError):
                 yield describe_call(getattr(ops, name), (), map_tensors(resize, keywords))[0]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", DECLARATIONS)
+@pytest.mark.parametrize("name", sorted({*DECLARATIONS} - {"awq_marlin_repack"}))  # It has none.
 def test_a_size_of_0_or_1_is_prepared_or_declined(name):
     calls = list(resized_calls(name, "cuda"))
     assert calls

@@ -26,7 +26,8 @@ _ORDER = (
 def _dense(tensor: Tensor) -> Tensor:
     """Torch keeps one cuDNN graph for each layout of the first three, whatever the rest have."""
     if tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0:
-        return tensor.view(-1).view(tensor.shape)  # A dimension of 1 may have had any stride.
+        # A dimension of 1 may have any stride.
+        return tensor.view(-1).view(tensor.shape) if 1 in tensor.shape else tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
 

@@ -98,12 +98,11 @@ class Recipe:
             given.append(positions[parameter.name])
             read.update(positions[name] for name in (gradient.reads if gradient else ()))
         self.given = given
-        deciding = {p.only_with for p in declaration.parameters if p.is_output} - {None, flag}
-        # Unless another argument decides which outputs or gradients exist.
+        self.excluded = [positions[name] for name in declaration.gradient_excludes]
+        switches = {p.only_with for p in declaration.parameters if p.is_output} - {None, flag}
+        # Unless another argument decides which outputs exist.
         self.follows_from_tensors = all(
-            parameter.kind is Kind.TENSOR
-            for parameter in declaration.parameters
-            if parameter.name in deciding or parameter.name in declaration.gradient_excludes
+            p.kind is Kind.TENSOR for p in declaration.parameters if p.name in switches
         )
         self.kept = [p for p in sorted(read) if p in self.outputs or isinstance(values[p], Tensor)]
         self.outlined = sorted({*given, *self.outputs} - {*self.kept})

@@ -136,6 +136,9 @@ class Operator(_native.Operator):
             recipe = Recipe(declaration, values)
             if recipe.follows_from_tensors:
                 self._recipes[form] = recipe
+        for position in recipe.excluded:
+            if values[position] is not None:
+                return None
         if pin is not None:
             config = self._resolve_config(config, pin)
         inputs = map(values.__getitem__, recipe.given)
