@@ -99,9 +99,11 @@ def _in_chunks(*values: Any) -> None:
     of_bias = matrix.new_zeros(len(matrix), dtype=wide) if a.of_linear_bias else None
     room = input.new_empty(len(input[chunks[0]]), len(matrix))
     settings = a.weight, a.ignore_index, a.label_smoothing, a.softcap
+    # On CUDA, torch fuses only a dense bias into the product. Another may cost a second rounding.
+    bias = None if a.linear_bias is None else a.linear_bias.contiguous()
     for rows in chunks:
         some = input[rows]
-        logits = ops.linear(some, matrix, a.linear_bias, out=room[: len(some)])
+        logits = ops.linear(some, matrix, bias, out=room[: len(some)])
         given, slopes = (None, None) if grad is None else (grad[rows], logits)
         ops.cross_entropy_rows(logits, a.target[rows], given, *settings, a.losses[rows], slopes)
         if a.input_grad is not None:
