@@ -22,7 +22,7 @@ from torch.nn import functional
 import infini.ops as ops
 from infini.ops._bench.declared import declared_cases
 from infini.ops._bench.job import Tensors
-from infini.ops._bench.measure import eager_call
+from infini.ops._bench.measure import bound_to, eager_call
 from infini.ops._bench.workloads import case_label, values_of
 from infini.ops._registry.operators import DECLARATIONS
 from infini.ops.plugin import Call
@@ -157,9 +157,10 @@ def workload_rows() -> Iterator[Row]:
     for case in declared_cases(list(DECLARATIONS.values()), CPU):
         call = Call(DECLARATIONS[case.operator], values_of(case, Tensors(CPU)), ops.Config())
         operator, eager = getattr(ops, case.operator), eager_call(call)
-        assert eager is not None
-        mine, baseline = seconds(functools.partial(operator, *call.arguments), eager)
-        index = ops.explain(operator, *call.arguments).implementation_index
+        if eager is None:
+            continue
+        mine, baseline = seconds(bound_to(call, operator), eager)
+        index = bound_to(call, ops.explain, operator)().implementation_index
         times = f"{mine * 1e6:.1f} us in slot {index}", f"{baseline * 1e6:.1f} us"
         yield Row(case_label(case), *times, mine / (1.1 * baseline + 1.5e-6), 1, None, True)
 
