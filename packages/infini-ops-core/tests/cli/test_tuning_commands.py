@@ -90,7 +90,9 @@ def test_a_recorded_workload_replays_to_the_same_signatures(workload, device, mo
     for name, keywords in calls * 2:
         getattr(ops, name)(**keywords)
     lines = workload.read_text().splitlines()
-    assert len(DECLARATIONS) < len(set(lines)) == len(lines) <= len(calls)
+    assert len(DECLARATIONS) < len(set(lines)) == len(lines)
+    # A loss also records its steps, which are operators too.
+    assert len(lines) <= len(calls) + 4 * sum(name.startswith("linear_cross") for name, _ in calls)
 
     result = cli("tune", "--workload", workload)
     assert (result.exit_code, result.output.split()[0]) == (0, str(len(lines))), result.output

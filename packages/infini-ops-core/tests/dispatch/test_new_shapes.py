@@ -100,7 +100,9 @@ def test_it_is_planned_or_refused_as_on_the_full_path(install, selections, monke
     quick = 0
     for sample in samples:
         ops.tuning.record(operator, **sample, implementation_index=21)
-        for _ in range(20):
+        for draw in range(100):
+            if draw >= 20 and quick:  # Where most sizes are exact, few draws stay in the bucket.
+                break
             keywords = resized(sample, rng)
             _native.drop_plans(operator)
             wanted = outcome(keywords)

@@ -37,7 +37,8 @@ CPU_KERNELS = [implementation.operator for implementation in cpu.infini_ops_impl
 # All that each maker's kernels may give as a reason to decline a sample.
 _RARE = "`alibi_slopes`|`rotary_cos`|`cache_leftpad`"
 _DECLINES = {
-    "triton": "takes no (`rotary_cos`|`cache_leftpad`|`dtype`|empty `q`|empty factor|empty input)",
+    "triton": "takes no (`rotary_cos`|`cache_leftpad`|`dtype`|empty `q`|empty factor|empty input"
+    "|`scale_grad_by_freq`)",
     "cpu": f"takes no ({_RARE}|`max_norm`|empty `q`|fp8)|`softmax`.*no dtype|up to (16|64)"
     "|each head must be dense|`weight` of dense rows|tensors of one dtype|dense and aligned",
     "vendor": f"takes no ({_RARE}|`attn_mask`|`max_norm`|empty `q`)|`softmax`.*no dtype"

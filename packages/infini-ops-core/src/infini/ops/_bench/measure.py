@@ -128,8 +128,8 @@ class _Run:
         if call.declaration.substitutes(*call.arguments) is None:
             raise CaseError(
                 Code.BAD_CASE,
-                "its result cannot be checked; use no dropout, and give each sequence its own "
-                "blocks",
+                "its result cannot be checked; use no dropout, give each sequence its own "
+                "blocks, and keep a loss to 2**26 logits",
             )
         try:
             self._judge = Judge(call, job.tolerance)

@@ -25,6 +25,8 @@ _CHUNK_BYTES, _HOST_CHUNK_BYTES = 7 << 28, 1 << 26
 # Up to so many chunks sum a bf16 gradient in bf16, which errs by under twice one rounding.
 _NARROW_SUMS = 4
 _ENOUGH_ROWS, _TILE_ROWS = 2048, 128
+# The reference holds all the logits. With more than these, only the steps are checked and tuned.
+_CHECKED = 1 << 26
 _FACTORS = ("input", "linear_weight", "linear_bias")
 _PARAMETERS = (
     *map(Parameter, _FACTORS[:2]),
@@ -147,7 +149,7 @@ DECLARATION = Declaration(
     },
     direct=always(_direct),
     flops=lambda input, matrix, *rest: 2 * input.numel() * len(matrix) * (1 + sum(rest[7:9])),
-    substitutes=lambda *_: None,  # Its reference holds all the logits, and its steps are tuned.
+    substitutes=lambda input, matrix, *_: {} if len(input) * len(matrix) <= _CHECKED else None,
     valid_values=lambda generator, input, matrix, bias, target, *_: {
         "target": indexing.random_indices(generator, len(matrix), target)
     },
