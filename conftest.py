@@ -67,6 +67,10 @@ def concerns(item, operators):
     return bool(words & operators)
 
 
+if importlib.util.find_spec("infini_ops_nvidia") is None:  # See `ci/test`.
+    collect_ignore_glob = ["packages/infini-ops-nvidia/*", "*/test_triton_compiler.py"]
+
+
 def pytest_addoption(parser):
     parser.addoption("--operator", action="append", help="Only this operator's or family's tests")
     parser.addoption("--shard", default="0/1", help="I/N: run only the Ith of N parts, from 0")
