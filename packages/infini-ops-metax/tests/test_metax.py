@@ -47,6 +47,7 @@ def test_with_another_torch_it_says_what_to_get():
 @pytest.mark.skipif(torch.version.cuda is not None, reason="torch itself would use the stand-in")
 @pytest.mark.parametrize("mark", ["torch.version.maca = '3'", "torch.__version__ += 'metax3'"])
 def test_it_claims_what_its_torch_calls_cuda_and_nvidia_declines(tmp_path, mark):
+    pytest.importorskip("infini_ops_nvidia")
     (tmp_path / "driver.c").write_text("int cuDriverGetVersion(int* v) { *v = 99000; return 0; }")
     compile_c(tmp_path / "driver.c", tmp_path / "libcuda.so.1")
     setup = f"import torch; {mark}; torch.version.cuda = '11.6'\n"
