@@ -100,6 +100,23 @@ def test_gradients_are_finite_and_zero_for_an_unused_expert(device):
     assert not any(leaf.grad[1].any() for leaf in leaves)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("mapping", [None, [2, -1, 0, 1]])
+def test_the_weight_of_a_route_with_no_expert_reaches_no_gradient(device, mapping):
+    target = Target(device)
+    *factors, weights, _ = experts_of(target, 3, 3, 16, 8, 2, torch.float32)
+    ids = ints(target, [[2, -1], [-1, -1], [1, 0]])
+    local = ids if mapping is None else ints(target, [*mapping, -1])[ids]
+    biases = {"w1_bias": target.randn(3, 16), "w2_bias": target.randn(3, 16)}
+    factors.append(weights.where(local >= 0, NAN))
+    leaves = [tensor.requires_grad_() for tensor in (*factors, *biases.values())]
+    mapped = {"expert_map": mapping and ints(target, mapping)}
+    actual = target.call("fused_experts", *factors, ids, **biases, **mapped)
+    expected, grad = looped(*factors, local, **biases).to(actual), torch.randn_like(actual)
+    both = ((out, *torch.autograd.grad(out, leaves, grad)) for out in (actual, expected))
+    assert_close(*both, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("name", ["fused_experts"])
 @pytest.mark.parametrize(("activation", "expected"), [("silu", -90), ("swigluoai", -42)])
 @pytest.mark.parametrize("interleaved", [False, True])

@@ -205,9 +205,11 @@ def _eager_layer_norm(call: Call) -> Run:
 
 def _layer_gradients(
     grad: Tensor, input: Tensor, weight: Any, bias: Any, eps: float, _: Any, given: Any
-) -> list[Any]:
+) -> Any:
     rank, tensors = len(_normalized_shape(input, weight, bias, given)), (input, weight, bias)
-    flat: Any = [t if t is None or rank == 1 else t.flatten(-rank) for t in (grad, *tensors)]
+    if rank == 1 and weight is not None:
+        return ops.layer_norm_backward(grad, input, weight, bias, eps)
+    flat: Any = [t if t is None else t.flatten(-rank) for t in (grad, *tensors)]
     found: Any = ops.layer_norm_backward(flat[0], flat[1], flat[2], flat[3], eps)
     rest = iter(found if isinstance(found, tuple) else (found,))
     return [None if tensor is None else next(rest).view(tensor.shape) for tensor in tensors]

@@ -46,20 +46,28 @@ def _gated(both: Tensor, a: Any, activated: Callable[..., Tensor]) -> Tensor:
 
 
 def in_steps(a: Any, activated: Callable[..., Tensor]) -> Tensor:
-    """`a` has the arguments by name."""
-    x, count = a.hidden_states, len(a.w1)
-    ordered = routes.Sorted.of(a.topk_ids, a.expert_map, count)
-    order = ordered.routes // max(a.topk_ids.shape[1], 1), ordered.places().view(a.topk_ids.shape)
-    shares = a.topk_weights.flatten().gather(0, ordered.routes)
-    shares = shares.where(ordered.experts < count, 0).to(x.dtype)[:, None]
+    """`a` has the arguments by name. Routes with no expert sort last, where products are zeros."""
+    x, ids, count = a.hidden_states, a.topk_ids, len(a.w1)
+    if a.expert_map is not None:
+        ids = routes.experts_of(ids, a.expert_map, count)
+    # One call, for which torch needs a dozen. With each route as a token, it gives their order.
+    starts, _, _, picked, places = ops.get_cutlass_moe_mm_data(
+        ids.reshape(-1, 1), max(count, 1), 1, 1
+    )
+    order = picked // max(a.topk_ids.shape[1], 1), places.view(a.topk_ids.shape)
+    ends = starts[1 : count + 1]
+    shares = a.topk_weights.reshape(-1, 1).index_select(0, picked).to(x.dtype)
+
+    def experts() -> Tensor:
+        return routes.experts_of(ids, None, count)[picked]
 
     def bias_of(bias: Tensor) -> Tensor:
-        return ops.embedding(ordered.experts, functional.pad(bias, (0, 0, 0, 1)))
+        return ops.embedding(experts(), functional.pad(bias, (0, 0, 0, 1)))
 
-    both = ops.grouped_mm(_regroup(x, *order, False), a.w1.mT, ordered.starts[1:])
+    both = ops.grouped_mm(_regroup(x, *order, False), a.w1.mT, ends)
     inner = _gated(both if a.w1_bias is None else both + bias_of(a.w1_bias), a, activated)
-    results = ops.grouped_mm(ops.mul(inner, shares), a.w2.mT, ordered.starts[1:])
+    results = ops.grouped_mm(ops.mul(inner, shares), a.w2.mT, ends)
     if a.w2_bias is not None:
-        results = results.addcmul(bias_of(a.w2_bias), shares)
+        results = results.addcmul(bias_of(a.w2_bias), shares.where(experts()[:, None] < count, 0))
     total: Tensor = _regroup(results, *order, True)
     return total if a.residual is None else total + a.residual
