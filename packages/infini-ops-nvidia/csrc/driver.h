@@ -9,6 +9,7 @@
 
 #include "infini_ops_abi.h"
 #include "kernel.h"
+#include "launch_options.h"
 
 namespace infini_ops {
 
@@ -98,17 +99,6 @@ void ZeroWord(void* address, void* stream);
 // the tensor read as zeros. False if the driver cannot describe it.
 bool DescribeBoxes(CUtensorMap& boxes, void* data, const uint64_t (&sizes)[4],
                    const uint64_t (&outer_steps)[3], uint32_t rows);
-
-struct LaunchOptions {
-  int shared_bytes = 0;
-  int cluster_blocks = 1;
-  // From Hopper on, it may start once the stream's previous kernel has called
-  // `LetNextKernelStart`. So it must call `WaitForPreviousKernel` before it
-  // touches memory.
-  bool starts_early = false;
-};
-
-inline constexpr LaunchOptions kStartsEarly{0, 1, true};
 
 // A `__global__` function with one parameter, resolved once: the runtime's own
 // launch looks it up on every call.

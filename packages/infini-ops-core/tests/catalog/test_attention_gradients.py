@@ -150,3 +150,10 @@ def test_a_paged_or_growing_cache_is_refused_and_left_alone():
     assert ops.flash_attn_with_kvcache(q, cache, cache).requires_grad
     with pytest.raises(NotImplementedError, match="not differentiable with `cache_seqlens`"):
         ops.flash_attn_with_kvcache(q, cache, cache, cache_seqlens=2)
+
+
+def test_a_repeated_call_does_not_work_out_its_gradients_again(monkeypatch):
+    q, k, v = heads("cpu", torch.float32, *[(1, 4, 1, 8)] * 3)
+    first = torch.autograd.grad(ops.flash_attn_with_kvcache(q, k, v).sum(), q)
+    monkeypatch.setattr("infini.ops._dispatch.autograd.Recipe.__init__", None)
+    assert_close(torch.autograd.grad(ops.flash_attn_with_kvcache(q, k, v).sum(), q), first)

@@ -33,11 +33,12 @@ def needs_gradient(declaration: Declaration, values: Sequence[Any], allocates: b
     return needs
 
 
-def _excluded(declaration: Declaration, values: Sequence[Any]) -> str | None:
-    given = (
-        n for n in declaration.gradient_excludes if values[declaration.positions[n]] is not None
-    )
-    return next(given, None)
+def excluded(declaration: Declaration, values: Sequence[Any]) -> str | None:
+    """A given argument that rules out any gradient."""
+    for name in declaration.gradient_excludes:
+        if values[declaration.positions[name]] is not None:
+            return name
+    return None
 
 
 def _require_differentiable(
@@ -49,7 +50,7 @@ def _require_differentiable(
 ) -> None:
     if not (declaration.gradients or declaration.recorded or declaration.differentiates_reference):
         when, remedy = "", "call it under `torch.no_grad()`, or detach the tensor"
-    elif name := _excluded(declaration, values):
+    elif name := excluded(declaration, values):
         when, remedy = f" with `{name}`", "omit that, or call it under `torch.no_grad()`"
     elif declaration.gradients and parameter.name not in declaration.gradients and allocates:
         when, remedy = " in this argument", "detach it"
@@ -98,7 +99,6 @@ class Recipe:
             given.append(positions[parameter.name])
             read.update(positions[name] for name in (gradient.reads if gradient else ()))
         self.given = given
-        self.excluded = [positions[name] for name in declaration.gradient_excludes]
         switches = {p.only_with for p in declaration.parameters if p.is_output} - {None, flag}
         # Unless another argument decides which outputs exist.
         self.follows_from_tensors = all(

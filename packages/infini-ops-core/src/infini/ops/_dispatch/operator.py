@@ -13,7 +13,7 @@ import torch
 import infini.ops as ops
 from infini.ops import _native, _torch_probes
 from infini.ops._config import Config, resolve_config
-from infini.ops._dispatch.autograd import Recipe, needs_gradient
+from infini.ops._dispatch.autograd import Recipe, excluded, needs_gradient
 from infini.ops._dispatch.planning import on_stream, planner
 from infini.ops._dispatch.torch_library import as_returned, call_through_torch
 from infini.ops.declare._autocast import autocast
@@ -128,17 +128,16 @@ class Operator(_native.Operator):
 
     def _record(self, values: tuple[Any, ...], form: int, config: Any, pin: Any) -> Any:
         """A call of plain tensors that needs a gradient. `form` tells which, and `None` diverts."""
+        declaration = self._declaration
         if (recipe := self._recipes.get(form)) is None:
-            declaration = self._declaration
             if any(parameter.is_output for parameter, _ in declaration.tensors(values)):
                 return None
             needs_gradient(declaration, values, allocates=True)
             recipe = Recipe(declaration, values)
             if recipe.follows_from_tensors:
                 self._recipes[form] = recipe
-        for position in recipe.excluded:
-            if values[position] is not None:
-                return None
+        if declaration.gradient_excludes and excluded(declaration, values):
+            return None
         if pin is not None:
             config = self._resolve_config(config, pin)
         inputs = map(values.__getitem__, recipe.given)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from infini.ops._backends.triton import planning
 from infini.ops._backends.triton.common import cells, store, widen
 from infini.ops._backends.triton.deferred import jit
-from infini.ops._backends.triton.rows import row_variants
+from infini.ops._backends.triton.rows import placed, row_variants
 from infini.ops.plugin import Call
 from infini.ops.plugin.triton import Launch
 
@@ -60,21 +60,14 @@ def gated_norm(
 
 
 def _launch(call: Call, BLOCK_ROWS: int, BLOCK_SIZE: int) -> Launch:
-    rows, width = call["x"].shape[:-1].numel(), call["x"].shape[-1]
-    sizes, (x, g, out) = planning.located(call["x"], call["g"], call["out"])
+    given = placed({name: call[name] for name in ("x", "g", "out")})
     weight, bias = (None if t is None else planning.strides_of(t) for t in call.arguments[2:4])
     return Launch(
-        (planning.blocks(rows, BLOCK_ROWS),),
-        **{name: name for name in call.declaration.positions},
-        rows=rows,
-        width=planning.multiple(width, planning.lanes(call["x"])),
-        sizes=sizes,
-        x_strides=x,
-        g_strides=g,
-        out_strides=out,
+        (planning.blocks(given["rows"], BLOCK_ROWS),),
+        **{name: name for name in call.declaration.positions} | given,
         weight_strides=weight,
         bias_strides=bias,
-        ONE_PASS=width <= BLOCK_SIZE,
+        ONE_PASS=call["x"].shape[-1] <= BLOCK_SIZE,
     )
 
 

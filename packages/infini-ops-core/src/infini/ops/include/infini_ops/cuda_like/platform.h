@@ -10,6 +10,7 @@
 #include <string>
 
 #include "kernel.h"
+#include "launch_options.h"
 #include "sdk.h"
 
 #define INFINI_OPS_COMPILES_KERNELS
@@ -67,14 +68,6 @@ struct DeviceFacts {
 
   bool has_clusters() const { return false; }
 };
-
-struct LaunchOptions {
-  int shared_bytes = 0;
-  int cluster_blocks = 1;
-  bool starts_early = false;
-};
-
-inline constexpr LaunchOptions kStartsEarly{0, 1, true};
 
 // A `__global__` function with one parameter.
 class Launcher {
