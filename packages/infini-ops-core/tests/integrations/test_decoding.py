@@ -11,7 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import infini.ops as ops
 from infini.ops._integrations.transformers.decoding import Decoder
-from infini.ops.plugin import Implementation
 from support import DEVICES
 from support.every_model import build
 from support.models import PROMPTS, generated, operators_in, small_model, transformers
@@ -366,15 +365,3 @@ def test_generate_batch_runs_on_our_attention(device, family):
     assert sorted(result.prompt_ids + result.generated_tokens for result in results.values()) == (
         sorted(generated(plain, torch.tensor([p]), 0, 6).sequences[0].tolist() for p in prompts)
     )
-
-
-@each_device
-def test_greedy_tokens_are_chosen_by_the_devices_kernel(device, install):
-    if device == "cpu":
-        kernel = Implementation("argmax", 20, lambda input, dim, keepdim: input.argmax(dim))
-        install("tested", kernel, hardware_tested=True)
-    model, _, plain = pair(device=device)
-    with ops.profile() as profile:
-        ours = generated(model)
-    assert_same(ours, generated(plain))
-    assert profile.counts["infini::argmax"] == len(ours.logits)

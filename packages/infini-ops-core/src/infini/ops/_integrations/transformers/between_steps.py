@@ -5,44 +5,13 @@ transformers' usual ones take longer to issue than a small model's step takes to
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
-import infini.ops as ops
 from infini.ops._integrations.transformers.decoding import Decoder
-from infini.ops._integrations.transformers.rebinding import names_in, rebound
-from infini.ops._registry.registry import REGISTRY
-
-_UNMEASURED = ops.Config(auto_select=False)
-
-
-class _Torch:
-    """Stands in for the module. On a GPU, its `argmax` of one long row takes five times ours."""
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(torch, name)
-
-    @staticmethod
-    def argmax(scores: Tensor, *args: Any, **keywords: Any) -> Tensor:
-        if type(scores) is not Tensor or args or keywords != {"dim": -1}:
-            return torch.argmax(scores, *args, **keywords)
-        return ops.argmax(scores, -1, config=_UNMEASURED)
-
-
-@functools.cache
-def _with_our_argmax(theirs: Any) -> Any:
-    return (
-        rebound(theirs, {"torch": _Torch()}) if names_in(theirs).get("torch") is torch else theirs
-    )
-
-
-def loop_on(device: torch.device, theirs: Any) -> Any:
-    """transformers' loop, with our `argmax` where the device has a kernel that needs no tuning."""
-    return _with_our_argmax(theirs) if REGISTRY.platform(device).defaults("argmax") else theirs
 
 
 class _NoEndBefore:

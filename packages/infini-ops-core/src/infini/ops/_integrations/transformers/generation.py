@@ -13,7 +13,7 @@ from transformers import (
 )
 
 from infini.ops._integrations.swaps import Swap, twin_of
-from infini.ops._integrations.transformers.between_steps import Processors, Stopping, loop_on
+from infini.ops._integrations.transformers.between_steps import Processors, Stopping
 from infini.ops._integrations.transformers.decoding import Decoder, Shelf
 
 _GOES_BY_MASKS = ("_can_compile_fullgraph", "_supports_attention_backend", "_supports_flex_attn")
@@ -96,7 +96,7 @@ class Generate(Swap):
         keywords["stopping_criteria"] = Stopping(criteria, decoder, streamer)
         keywords["logits_processor"] = Processors(keywords["logits_processor"])
         try:
-            result = loop_on(model.device, theirs)(decoder, *args, **keywords)
+            result = theirs(decoder, *args, **keywords)
         finally:
             decoder.finish(hands_back)
         if streamer is not None:
