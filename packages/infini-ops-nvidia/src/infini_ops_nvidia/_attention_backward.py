@@ -6,6 +6,7 @@ Both take the result and the log-sum-exp of any forward kernel.
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -32,10 +33,10 @@ def _dense(tensor: Tensor) -> Tensor:
 
 
 def _runner(call: Call, kernel: Callable[..., Any]) -> Callable[..., Any]:
-    places = [call.declaration.positions[name] for name in _ORDER]
+    ordered = operator.itemgetter(*(call.declaration.positions[name] for name in _ORDER))
 
     def run(*arguments: Any) -> Any:
-        *rest, scale = (arguments[place] for place in places)
+        *rest, scale = ordered(arguments)
         grad, q, *others = map(_dense, rest[:6])
         if scale is None or scale > 0:
             return kernel(grad, q, *others, *rest[6:], scale)
@@ -91,17 +92,13 @@ def _prepare_cudnn(call: Call, variant: str) -> Any:
     with torch.enable_grad():
         if not _CUDA.can_use_cudnn_attention(_parameters(call)):
             return "torch cannot use cuDNN for this call"
-    rank = _cudnn_lse_rank()
+    rank, backward = _cudnn_lse_rank(), _ATEN._scaled_dot_product_cudnn_attention_backward.default
 
     def kernel(*arguments: Any) -> Any:
-        *heads, lse = arguments[:6]
+        heads, lse = [tensor.transpose(1, 2) for tensor in arguments[:5]], arguments[5]
         unused = lse.new_empty((), dtype=torch.int64)
-        grads = _ATEN._scaled_dot_product_cudnn_attention_backward(
-            *(tensor.transpose(1, 2) for tensor in heads),
-            *(lse if rank == 3 else lse[..., None], unused, unused, None, None, None),
-            *(queries, keys, 0.0, causal),
-            scale=arguments[-1],
-        )
+        rest = unused, unused, None, None, None, queries, keys, 0.0, causal
+        grads = backward(*heads, lse if rank == 3 else lse.unsqueeze(3), *rest, scale=arguments[-1])
         return [grad.transpose(1, 2).data for grad in grads]  # A view would be copied.
 
     return _runner(call, kernel)

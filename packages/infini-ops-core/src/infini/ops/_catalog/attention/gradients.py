@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,18 +31,19 @@ def _always_deterministic() -> bool:
 def of_flash_attention(parameters: Sequence[Parameter]) -> dict[str, Gradient]:
     """The first three `parameters` are the queries, keys and values."""
     names = [parameter.name for parameter in parameters]
-    passed_on = [name for name in _PASSED_ON if name in names]
+    passed_on = {name: names.index(name) for name in _PASSED_ON if name in names}
+    read = operator.itemgetter(0, 1, 2, names.index("out"), names.index("softmax_lse"))
 
     def of_heads(grads: Any, *values: Any) -> Any:
-        a, (q, k, v) = named(parameters, values), values[:3]
-        given = {name: getattr(a, name) for name in passed_on} | {"lse_grad": grads[1]}
+        q, k, v, out, lse = read(values)
+        given = {name: values[place] for name, place in passed_on.items()}
+        given["lse_grad"] = grads[1]
         if given.get("deterministic") and _always_deterministic():
             given["deterministic"] = False  # Torch's kernel knows only that switch.
-        grad = torch.zeros_like(a.out) if grads[0] is None else grads[0]
-        if q.dim() == 3 or len(k) == len(q):
-            return ops.flash_attn_backward(grad, q, k, v, a.out, a.softmax_lse, **given)
-        used = k[: len(q)], v[: len(q)]
-        of_q, *rest = ops.flash_attn_backward(grad, q, *used, a.out, a.softmax_lse, **given)
+        grad = torch.zeros_like(out) if grads[0] is None else grads[0]
+        if q.dim() == 3 or k.shape[0] == q.shape[0]:
+            return ops.flash_attn_backward(grad, q, k, v, out, lse, **given)
+        of_q, *rest = ops.flash_attn_backward(grad, q, k[: len(q)], v[: len(q)], out, lse, **given)
         return of_q, *(functional.pad(t, (0,) * 7 + (len(k) - len(q),)) for t in rest)
 
     def of_sinks(grads: Any, *values: Any) -> Tensor:

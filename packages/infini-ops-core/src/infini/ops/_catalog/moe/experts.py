@@ -107,7 +107,7 @@ def activated(
 
 
 def _require_known_ids(ids: Tensor, mapping: Tensor | None, count: int) -> None:
-    if type(ids) is not Tensor:
+    if type(ids) is not Tensor or not indexing.is_readable(ids):
         return
     known = count if mapping is None else len(mapping)
     indexing.require(ids < known, f"`topk_ids` must be under {known}")
