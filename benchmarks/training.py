@@ -51,18 +51,21 @@ def host_seconds(work: Callable[[], object], calls: int = 2000) -> float:
     return (time.perf_counter() - started) / calls
 
 
-def attention() -> Row:
+def attention() -> Iterator[Row]:
     def theirs(*heads: Tensor) -> Tensor:
         q, k, v = (tensor.transpose(1, 2) for tensor in heads)
         attend = functional.scaled_dot_product_attention
         return attend(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
 
     sides = functools.partial(ops.flash_attn_with_kvcache, causal=True), theirs
-    heads = (randn(4, 2048, count, 128) for count in (16, 8, 8))
-    # A shape gets cuDNN's kernel only after a few hundred calls, which these medians are past.
-    return compared(
-        "causal attention, 4 x 2048, heads 16/8", (), sides, *heads, calls=100, samples=9
-    )
+    heads = [randn(4, 2048, count, 128) for count in (16, 8, 8)]
+    yield compared("causal attention, its first 100 calls", (), sides, *heads, samples=9)
+    host_seconds(both_passes(sides[0], *heads))  # By now the shape has earned cuDNN's kernel.
+    yield compared("causal attention, 4 x 2048, heads 16/8", (), sides, *heads, calls=100)
+    # A model pays for the change of thread once for all its layers.
+    with torch.autograd.set_multithreading_enabled(False):
+        row = compared("the same, on one thread", (), sides, *heads, calls=100)
+    yield row
 
 
 def experts(tokens: int = 4096, count: int = 128, k: int = 8, hidden: int = 2048) -> Row:
@@ -102,7 +105,7 @@ def operators() -> Iterator[Row]:
     words = torch.randint(WORDS, (TOKENS,), device="cuda")
     tables = [functools.partial(side, words) for side in (ops.embedding, functional.embedding)]
     yield compared("embedding, of 1024 wide", (), tables, randn(WORDS, 1024))
-    yield attention()
+    yield from attention()
     yield experts()
 
     small = x[:1].clone().requires_grad_(), weight
