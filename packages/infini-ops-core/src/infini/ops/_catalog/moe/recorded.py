@@ -57,17 +57,16 @@ def in_steps(a: Any, activated: Callable[..., Tensor]) -> Tensor:
     order = picked // max(a.topk_ids.shape[1], 1), places.view(a.topk_ids.shape)
     ends = starts[1 : count + 1]
     shares = a.topk_weights.reshape(-1, 1).index_select(0, picked).to(x.dtype)
-
-    def experts() -> Tensor:
-        return routes.experts_of(ids, None, count)[picked]
+    if a.w1_bias is not None or a.w2_bias is not None:
+        experts = routes.experts_of(ids, None, count)[picked]
 
     def bias_of(bias: Tensor) -> Tensor:
-        return ops.embedding(experts(), functional.pad(bias, (0, 0, 0, 1)))
+        return ops.embedding(experts, functional.pad(bias, (0, 0, 0, 1)))
 
     both = ops.grouped_mm(_regroup(x, *order, False), a.w1.mT, ends)
     inner = _gated(both if a.w1_bias is None else both + bias_of(a.w1_bias), a, activated)
     results = ops.grouped_mm(ops.mul(inner, shares), a.w2.mT, ends)
     if a.w2_bias is not None:
-        results = results.addcmul(bias_of(a.w2_bias), shares.where(experts()[:, None] < count, 0))
+        results = results.addcmul(bias_of(a.w2_bias), shares.where(experts[:, None] < count, 0))
     total: Tensor = _regroup(results, *order, True)
     return total if a.residual is None else total + a.residual
