@@ -107,6 +107,12 @@ def test_plain_tensors_are_recorded_without_torchs_dispatcher(monkeypatch):
     assert (result.dtype, torch.autograd.grad(result.sum(), x)[0].shape) == (torch.bfloat16, (3, 4))
 
 
+def test_layer_norm_over_one_dimension_takes_no_views_of_its_gradients():
+    leaves = [torch.randn(shape, requires_grad=True) for shape in ((3, 4), (4,), (4,))]
+    grads = torch.autograd.grad(ops.layer_norm(*leaves), leaves, torch.randn(3, 4))
+    assert [grad._is_view() for grad in grads] == [False] * 3
+
+
 def test_real_inputs_of_complex_results():
     real, z = torch.randn(3, dtype=torch.float64), torch.randn(3, dtype=torch.complex128)
     check_gradients("mul", {"input": real, "other": z})
